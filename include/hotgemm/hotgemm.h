@@ -1,0 +1,88 @@
+/* hotgemm's C API. Every function may be called from any thread, and none aborts or throws. */
+#ifndef HOTGEMM_HOTGEMM_H_
+#define HOTGEMM_HOTGEMM_H_
+
+/* NOLINTBEGIN(modernize-*): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define HOTGEMM_API __attribute__((visibility("default")))
+
+typedef enum hotgemm_status {
+  HOTGEMM_OK = 0,
+  HOTGEMM_INVALID_ARGUMENT = 1, /* nothing was launched */
+  HOTGEMM_UNSUPPORTED_DEVICE = 2,
+  HOTGEMM_RUNTIME_ERROR = 3 /* from CUDA, or out of host memory */
+} hotgemm_status;
+
+typedef enum hotgemm_dtype { HOTGEMM_F16 = 1, HOTGEMM_BF16 = 2, HOTGEMM_F32 = 3 } hotgemm_dtype;
+
+/* Element (b, i, j) is data[b * batch_stride + i * row_stride + j * column_stride]. Strides count elements and are not
+ * negative. An input may repeat itself with a stride of 0. */
+typedef struct hotgemm_matrix {
+  void* data;
+  int32_t dtype; /* a hotgemm_dtype */
+  int64_t batch_stride, row_stride, column_stride;
+} hotgemm_matrix;
+
+/* out = alpha * x @ weight^T + bias + beta * out, for each of `batch` matrices. Start from HOTGEMM_PROBLEM_INIT. */
+typedef struct hotgemm_problem {
+  size_t size; /* sizeof(hotgemm_problem), so that the struct can grow */
+  int64_t batch, m, n, k;
+  float alpha, beta;     /* with beta = 0 the old output is not read */
+  hotgemm_matrix x;      /* m by k */
+  hotgemm_matrix weight; /* n by k, of x's dtype */
+  hotgemm_matrix bias;   /* 1 by n, the same for the whole batch, of x's dtype or fp32; null data for none */
+  hotgemm_matrix out;    /* m by n, of x's dtype or fp32; overlaps neither an input nor itself */
+} hotgemm_problem;
+
+/* Start from HOTGEMM_OPTIONS_INIT. A null pointer in place of the options means the same. */
+typedef struct hotgemm_options {
+  size_t size;             /* sizeof(hotgemm_options) */
+  int32_t sm_limit;        /* occupy at most this many SMs; 0 for all */
+  int32_t portable;        /* use the kernels that run on every GPU, even on Hopper */
+  int32_t constant_weight; /* the weight's last write has finished, so it may be read before earlier kernels end */
+  int32_t allow_tf32;      /* fp32 operands may be rounded to TF32 */
+  const char* plan;        /* null, or a "plan" that this version's hotgemm_explain or hotgemm_list_plans gave */
+} hotgemm_options;
+
+/* clang-format off */
+#define HOTGEMM_PROBLEM_INIT {sizeof(hotgemm_problem), 1, 0, 0, 0, 1.0f, 0.0f}
+#define HOTGEMM_OPTIONS_INIT {sizeof(hotgemm_options)}
+/* clang-format on */
+
+/* How much scratch memory hotgemm_gemm needs for this call on the current device. Usually none. */
+HOTGEMM_API hotgemm_status hotgemm_scratch_bytes(const hotgemm_problem* problem, const hotgemm_options* options,
+                                                 size_t* bytes);
+
+/* Enqueues the product on `stream`, a cudaStream_t of the current device. `scratch` is device memory, aligned to 16
+ * bytes, that nothing else uses until the product has finished. */
+HOTGEMM_API hotgemm_status hotgemm_gemm(const hotgemm_problem* problem, const hotgemm_options* options, void* scratch,
+                                        size_t scratch_bytes, void* stream);
+
+/* The plan that hotgemm_gemm would follow, as a JSON object. `card` is null for the current device, or a name such as
+ * "H100", which needs no GPU. Data pointers matter only for their alignment, and may be null. `*json` lasts until this
+ * thread's next hotgemm call. */
+HOTGEMM_API hotgemm_status hotgemm_explain(const hotgemm_problem* problem, const hotgemm_options* options,
+                                           const char* card, const char** json);
+
+/* Like hotgemm_explain, but a JSON array of every plan that the planner considers, the most promising first. */
+HOTGEMM_API hotgemm_status hotgemm_list_plans(const hotgemm_problem* problem, const hotgemm_options* options,
+                                              const char* card, const char** json);
+
+/* Why this thread's latest failed call failed. */
+HOTGEMM_API const char* hotgemm_last_error(void);
+
+/* A JSON object with "version", "cuda", "architectures", "cards" and "kernels". */
+HOTGEMM_API const char* hotgemm_build_info(void);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif /* HOTGEMM_HOTGEMM_H_ */
