@@ -21,6 +21,18 @@ typedef enum hotgemm_status {
 
 typedef enum hotgemm_dtype { HOTGEMM_F16 = 1, HOTGEMM_BF16 = 2, HOTGEMM_F32 = 3 } hotgemm_dtype;
 
+/* A gated activation applies to the first n / 2 columns, multiplies them by the others, and gives n / 2 columns. */
+typedef enum hotgemm_activation {
+  HOTGEMM_IDENTITY = 0,
+  HOTGEMM_RELU = 1,
+  HOTGEMM_GELU = 2,
+  HOTGEMM_GELU_TANH = 3,
+  HOTGEMM_SILU = 4,
+  HOTGEMM_SWIGLU = 5,   /* gated SiLU */
+  HOTGEMM_GEGLU = 6,    /* gated GELU, in its tanh form */
+  HOTGEMM_RELU2_GLU = 7 /* gated squared ReLU */
+} hotgemm_activation;
+
 /* Element (b, i, j) is data[b * batch_stride + i * row_stride + j * column_stride]. Strides count elements and are not
  * negative. An input may repeat itself with a stride of 0. */
 typedef struct hotgemm_matrix {
@@ -29,7 +41,8 @@ typedef struct hotgemm_matrix {
   int64_t batch_stride, row_stride, column_stride;
 } hotgemm_matrix;
 
-/* out = alpha * x @ weight^T + bias + beta * out, for each of `batch` matrices. Start from HOTGEMM_PROBLEM_INIT. */
+/* out = activation(alpha * rms_norm(x) @ weight^T + bias) + residual + beta * out, for each of `batch` matrices.
+ * Start from HOTGEMM_PROBLEM_INIT, which leaves out every optional part. */
 typedef struct hotgemm_problem {
   size_t size; /* sizeof(hotgemm_problem), so that the struct can grow */
   int64_t batch, m, n, k;
@@ -38,6 +51,11 @@ typedef struct hotgemm_problem {
   hotgemm_matrix weight; /* n by k, of x's dtype */
   hotgemm_matrix bias;   /* 1 by n, the same for the whole batch, of x's dtype or fp32; null data for none */
   hotgemm_matrix out;    /* m by n, of x's dtype or fp32; overlaps neither an input nor itself */
+
+  hotgemm_matrix residual;  /* like out, which it may be; null data for none; needs beta = 0 */
+  hotgemm_matrix norm_gain; /* 1 by k, of x's dtype or fp32; null data for no norm */
+  float norm_epsilon;
+  int32_t activation; /* a hotgemm_activation */
 } hotgemm_problem;
 
 /* Start from HOTGEMM_OPTIONS_INIT. A null pointer in place of the options means the same. */
@@ -47,6 +65,7 @@ typedef struct hotgemm_options {
   int32_t portable;        /* use the kernels that run on every GPU, even on Hopper */
   int32_t constant_weight; /* the weight's last write has finished, so it may be read before earlier kernels end */
   int32_t allow_tf32;      /* fp32 operands may be rounded to TF32 */
+  int32_t batch_invariant; /* a row's bits depend neither on m nor on the other rows */
   const char* plan;        /* null, or a "plan" that this version's hotgemm_explain or hotgemm_list_plans gave */
 } hotgemm_options;
 

@@ -2,6 +2,7 @@
 // tensor cores through it alone, so that the CPU tests can put a twin in its place.
 #pragma once
 
+#include <hotgemm/ptx/arithmetic.cuh>
 #include <hotgemm/ptx/barrier.cuh>
 #include <hotgemm/ptx/convert.cuh>
 #include <hotgemm/ptx/memory.cuh>

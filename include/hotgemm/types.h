@@ -21,6 +21,15 @@ struct tf32 {
   uint32_t bits;
 };
 
+// An 8-bit float with four bits of exponent, three of mantissa and no infinity.
+struct e4m3 {
+  uint8_t bits;
+};
+
+// What the tensor cores add products of T up in.
+template <class T>
+using SumOf = std::conditional_t<std::is_same_v<T, int8_t>, int, float>;
+
 // A byte address in this block's shared memory.
 using SharedAddress = uint32_t;
 

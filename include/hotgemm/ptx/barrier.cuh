@@ -11,7 +11,7 @@ HOTGEMM_DEVICE void barrier_init(SharedAddress barrier, int arrivals) {
 
 // With a block or cluster barrier after it, shows this thread's new mbarriers to TMA and to the cluster.
 HOTGEMM_DEVICE void fence_barrier_init() {
-  HOTGEMM_HOPPER_ONLY(asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"));
+  HOTGEMM_HOPPER_ONLY(asm volatile("fence.mbarrier_init.release.cluster;" :: : "memory"));
 }
 
 HOTGEMM_DEVICE void barrier_arrive(SharedAddress barrier) {
@@ -34,8 +34,9 @@ HOTGEMM_DEVICE void barrier_wait(SharedAddress barrier, int parity) {
   uint32_t done = 0;
   for ([[maybe_unused]] int tries = 0; done == 0; ++tries) {
     HOTGEMM_HOPPER_ONLY(asm volatile(
-        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-        : "=r"(done) : "r"(barrier), "r"(parity) : "memory"));
+        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(
+            done) : "r"(barrier),
+        "r"(parity) : "memory"));
 #ifdef HOTGEMM_BOUNDED_WAITS  // for development only: a slow kernel ahead of this one would trip it too
     if (tries > (1 << 20)) __trap();
 #endif

@@ -1,6 +1,8 @@
 // Conversions between fp32 and narrower types. In a pair, the first value takes the low half.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include <hotgemm/ptx/target.cuh>
 
 namespace hotgemm::ptx {
@@ -28,6 +30,14 @@ HOTGEMM_DEVICE float widen(uint16_t bits) {
     return float_of(uint32_t{bits} << 16);
   }
 }
+
+// Rounds to nearest, ties to even, and saturates at 448. The result has 16 bits.
+HOTGEMM_DEVICE uint32_t round_pair_to_e4m3(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
+// Rounds to nearest, ties to even. NaN gives 0.
+HOTGEMM_DEVICE int round_to_int(float value) { return __float2int_rn(value); }
 
 // Rounds to nearest, ties away from zero.
 HOTGEMM_DEVICE uint32_t round_to_tf32(uint32_t bits) {

@@ -18,7 +18,8 @@ HOTGEMM_DEVICE float shuffle_xor(float value, int lane_mask) { return __shfl_xor
 // True in one lane of the warp, always the same one. The whole warp calls it.
 HOTGEMM_DEVICE bool elect_one() {
   uint32_t elected = 0;
-  HOTGEMM_HOPPER_ONLY(asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected)));
+  HOTGEMM_HOPPER_ONLY(
+      asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected)));
   return elected != 0;
 }
 
@@ -32,13 +33,13 @@ HOTGEMM_DEVICE void sync_threads(int id, int threads) {
 
 // The two halves of the barrier among all of a cluster's threads. It orders no memory access by itself.
 HOTGEMM_DEVICE void cluster_arrive() {
-  HOTGEMM_HOPPER_ONLY(asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"));
+  HOTGEMM_HOPPER_ONLY(asm volatile("barrier.cluster.arrive.relaxed;" :: : "memory"));
 }
-HOTGEMM_DEVICE void cluster_wait() { HOTGEMM_HOPPER_ONLY(asm volatile("barrier.cluster.wait;" ::: "memory")); }
+HOTGEMM_DEVICE void cluster_wait() { HOTGEMM_HOPPER_ONLY(asm volatile("barrier.cluster.wait;" :: : "memory")); }
 
 // Programmatic dependent launch. A thread waits before it touches global memory that an earlier kernel may use, and no
 // block exits without having waited. Off Hopper, kernels don't overlap and both do nothing.
-HOTGEMM_DEVICE void wait_for_previous_grid() { HOTGEMM_ON_HOPPER(asm volatile("griddepcontrol.wait;" ::: "memory")); }
+HOTGEMM_DEVICE void wait_for_previous_grid() { HOTGEMM_ON_HOPPER(asm volatile("griddepcontrol.wait;" :: : "memory")); }
 HOTGEMM_DEVICE void let_next_grid_start() { HOTGEMM_ON_HOPPER(asm volatile("griddepcontrol.launch_dependents;")); }
 
 // A warpgroup gives registers back to the block's pool, or waits to take them from it.

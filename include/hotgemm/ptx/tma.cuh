@@ -14,8 +14,8 @@ HOTGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, int3 at, 
                              Eviction eviction) {
   HOTGEMM_HOPPER_ONLY(asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier),
-      "l"(static_cast<uint64_t>(eviction)) : "memory"));
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(static_cast<uint64_t>(eviction)) : "memory"));
 }
 
 // The same into every block whose rank has its bit in `ranks`, at the same addresses of tile and barrier.
@@ -23,24 +23,27 @@ HOTGEMM_DEVICE void tma_multicast(SharedAddress to, const CUtensorMap& map, int3
                                   Eviction eviction, uint16_t ranks) {
   HOTGEMM_HOPPER_ONLY(asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier),
-      "h"(ranks), "l"(static_cast<uint64_t>(eviction)) : "memory"));
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(ranks),
+      "l"(static_cast<uint64_t>(eviction)) : "memory"));
 }
 
 // Pulls one box into L2. Safe before `wait_for_previous_grid`, because L2 is coherent.
 HOTGEMM_DEVICE void tma_prefetch(const CUtensorMap& map, int3 at, Eviction eviction) {
-  HOTGEMM_HOPPER_ONLY(asm volatile(
-      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map), "r"(at.x),
-      "r"(at.y), "r"(at.z), "l"(static_cast<uint64_t>(eviction)) : "memory"));
+  HOTGEMM_HOPPER_ONLY(
+      asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
+                   "r"(at.x), "r"(at.y), "r"(at.z), "l"(static_cast<uint64_t>(eviction)) : "memory"));
 }
 
 // Writes the part of one box that lies inside the tensor.
 HOTGEMM_DEVICE void tma_store(const CUtensorMap& map, int3 at, SharedAddress from) {
-  HOTGEMM_HOPPER_ONLY(asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(at.x),
-      "r"(at.y), "r"(at.z), "r"(from) : "memory"));
+  HOTGEMM_HOPPER_ONLY(
+      asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+                   "r"(at.x), "r"(at.y), "r"(at.z), "r"(from) : "memory"));
 }
-HOTGEMM_DEVICE void tma_store_commit() { HOTGEMM_HOPPER_ONLY(asm volatile("cp.async.bulk.commit_group;" ::: "memory")); }
+HOTGEMM_DEVICE void tma_store_commit() {
+  HOTGEMM_HOPPER_ONLY(asm volatile("cp.async.bulk.commit_group;" :: : "memory"));
+}
 
 // Waits until at most `kPending` of this thread's committed groups still read shared memory.
 template <int kPending>
@@ -50,7 +53,7 @@ HOTGEMM_DEVICE void tma_store_wait() {
 
 // With a barrier after it, shows this thread's writes to shared memory to TMA and wgmma.
 HOTGEMM_DEVICE void fence_async_proxy() {
-  HOTGEMM_HOPPER_ONLY(asm volatile("fence.proxy.async.shared::cta;" ::: "memory"));
+  HOTGEMM_HOPPER_ONLY(asm volatile("fence.proxy.async.shared::cta;" :: : "memory"));
 }
 
 }  // namespace hotgemm::ptx
