@@ -1,0 +1,1 @@
+"""Matrix multiplication for LLM inference on NVIDIA GPUs."""
