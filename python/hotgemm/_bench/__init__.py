@@ -1,0 +1,1 @@
+"""The benchmark: what to measure, against whom, how, and how to show it."""
