@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
+include(cmake/toolkit.cmake)
 project(hotgemm VERSION 0.1.0 LANGUAGES CXX CUDA)
 
 option(HOTGEMM_BUILD_TORCH "Build the PyTorch binding" ${SKBUILD})
