@@ -18,6 +18,7 @@ Call = Callable[[int], object]
 """Enqueues one product on the current stream, with the weight copy that has this index."""
 
 _ROTATION_BYTES = 200 * 2**20  # a Hopper card has at most 60 MB of L2
+_MOST_COPIES = 1024  # tiny weights would need graphs of a million nodes
 _FLUSH_BYTES = 128 * 2**20
 _FLUSH_KERNEL = "bitwise_not"
 _SHORTEST_CHAIN = 12
@@ -34,7 +35,7 @@ class Activity(NamedTuple):
 
 def copies_for(weight_bytes: int) -> int:
     """The number of weight copies that a chain must cycle through for each to have left L2 before its next use."""
-    return max(math.ceil(_ROTATION_BYTES / weight_bytes), 3)
+    return min(max(math.ceil(_ROTATION_BYTES / weight_bytes), 3), _MOST_COPIES)
 
 
 def cold(calls: Mapping[str, Call], rounds: int = 9) -> dict[str, float]:
@@ -72,7 +73,7 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 
 
 def _capture(calls: Mapping[str, Call], indices: list[int]) -> dict[str, torch.cuda.CUDAGraph]:
-    """A graph for each contender. `torch.cuda.graph` is avoided because it synchronizes and empties caches each time."""
+    """A graph for each contender. `torch.cuda.graph` would synchronize and empty the caches for each one."""
     graphs = {name: torch.cuda.CUDAGraph() for name in calls}
     pool = torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()

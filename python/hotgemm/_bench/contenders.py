@@ -1,0 +1,87 @@
+"""Who computes a case, on which operands, and whether the answers agree."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+import hotgemm
+
+from . import cublaslt, timing
+from .case import Case
+from .timing import Call
+
+# The largest difference allowed in any element, in standard deviations of the result: a few last places at six of them.
+_TOLERANCE = {"fp16": 0.02, "bf16": 0.15, "tf32": 0.02, "fp32": 0.001}
+
+
+class WrongResultError(RuntimeError):
+    """hotgemm's answer differs from PyTorch's."""
+
+
+@dataclass
+class Field:
+    """The contenders for one case. An opponent may have several algorithms, of which the fastest counts."""
+
+    copies: int
+    ours: dict[str, Call]  # by protocol
+    opponents: dict[str, list[Call]]
+    notes: list[str]
+
+
+@contextlib.contextmanager
+def dense(case: Case, device: str) -> Iterator[Field]:
+    """hotgemm, PyTorch and cuBLASLt on the same operands, each checked against PyTorch."""
+    x, weight = case.operands(device)
+    weights = [weight, *(weight.clone() for _ in range(timing.copies_for(weight.nbytes) - 1))]
+    out = x.new_empty(case.m, case.n)
+    with case.precision(), contextlib.ExitStack() as stack:
+        expected = x @ weight.T
+
+        def is_right(call: Call) -> bool:
+            out.fill_(math.nan)
+            call(0)
+            return agree(out, expected, case)
+
+        ours = _ours(case, x, weights, out)
+        # The first check waits for the device, so the copies are complete before constant_weight says they are.
+        if not all(is_right(call) for call in ours.values()):
+            raise WrongResultError("hotgemm's result differs from PyTorch's")
+        field = Field(len(weights), ours, {"PyTorch": [lambda i: torch.mm(x, weights[i].T, out=out)]}, notes=[])
+        try:
+            algorithms = stack.enter_context(cublaslt.algorithms(x, weight, out, tf32=case.dtype == "tf32"))
+            field.opponents["cuBLASLt"] = _usable([_on_copies(each, weights) for each in algorithms], is_right)
+        except cublaslt.CublasLtError as error:
+            field.notes.append(f"cuBLASLt is missing from some rows: {error}.")
+        yield field
+
+
+def agree(result: torch.Tensor, expected: torch.Tensor, case: Case) -> bool:
+    """Whether two products of standard normal operands differ by rounding alone. A NaN never agrees."""
+    return bool((result - expected).abs_().max() <= _TOLERANCE[case.dtype] * math.sqrt(case.k))
+
+
+def _ours(case: Case, x: torch.Tensor, weights: list[torch.Tensor], out: torch.Tensor) -> dict[str, Call]:
+    if case.layout != "nt":
+        return dict.fromkeys(["cold", "chain"], lambda i: hotgemm.matmul(x, weights[i].T, out=out))
+    return {
+        "cold": lambda i: hotgemm.linear(x, weights[i], out=out),
+        "chain": lambda i: hotgemm.linear(x, weights[i], out=out, constant_weight=True),
+    }
+
+
+def _on_copies(algorithm: cublaslt.Algorithm, weights: list[torch.Tensor]) -> Call:
+    return lambda i: algorithm(weights[i])
+
+
+def _usable(calls: list[Call], is_right: Callable[[Call], bool]) -> list[Call]:
+    usable = []
+    for call in calls:
+        with contextlib.suppress(cublaslt.CublasLtError):  # the heuristic may offer what the launch refuses
+            if is_right(call):
+                usable.append(call)
+    if not usable:
+        raise cublaslt.CublasLtError("none of its algorithms gave PyTorch's result")
+    return usable

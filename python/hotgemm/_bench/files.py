@@ -1,0 +1,40 @@
+"""JSON files in any encoding that an editor may have saved them in."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from . import spelling
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    return _parse(_text(path), path, first_line=1)
+
+
+def read_objects(path: Path) -> list[dict[str, Any]]:
+    """The objects of a JSON Lines file."""
+    lines = enumerate(_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1)
+    return [_parse(line, path, number) for number, line in lines if line.strip()]
+
+
+def size(value: object, name: str) -> int:
+    """A size from a JSON file, where it may have become `"4096"` or `4096.0`."""
+    try:
+        return spelling.size(str(value).removesuffix(".0"))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _text(path: Path) -> str:
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data), errors="replace")  # only ASCII keys and numbers matter
+
+
+def _parse(text: str, path: Path, first_line: int) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path}, line {first_line}: expected a JSON object, got {type(value).__name__}")
+    return value

@@ -1,0 +1,88 @@
+"""Sizes, shapes, dtypes and layouts as people type them."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from .case import DTYPES, LAYOUTS
+
+_LIST_SEPARATOR = r"[,;\s]+"
+_TIMES = "[xX*\N{MULTIPLICATION SIGN}]"
+_THOUSANDS_COMMA = r"(?<=\d),(?=\d{3}(?!\d))"
+_DTYPE_SYNONYMS = {
+    **dict.fromkeys(["float16", "f16", "half"], "fp16"),
+    **dict.fromkeys(["float32", "f32", "float"], "fp32"),
+    "bfloat16": "bf16",
+}
+
+
+def size(text: str) -> int:
+    """`4096`, `4,096`, `4_096` or `4k`."""
+    match = re.fullmatch(r"([1-9][0-9_]{0,20})(k?)", re.sub(_THOUSANDS_COMMA, "", text.strip().lower()))
+    if not match:
+        raise ValueError(f"expected a positive whole number, got {text!r}")
+    value = int(match[1].replace("_", "")) * (1024 if match[2] else 1)
+    if value >= 2**31:
+        raise ValueError(f"expected a size below 2^31, got {text}")
+    return value
+
+
+def sizes(texts: Iterable[str]) -> list[int]:
+    """`1,16,256`. A comma always separates here, so `1,024` is refused for its `024`."""
+    return list(dict.fromkeys(size(word) for word in _words(texts)))
+
+
+def sides(words: Sequence[str]) -> list[int]:
+    """`16 4096 14336`, `16x4096x14336` or `16,4096,14336`."""
+    pieces = re.sub(_TIMES, " ", " ".join(words)).split()
+    return [size(piece.strip(",")) for piece in (pieces if len(pieces) > 1 else _words(pieces))]
+
+
+def is_shape(text: str) -> bool:
+    """Whether this is, or is a piece of, a list of shapes and not a file's name."""
+    return re.fullmatch(rf"(?:[-\d_kK]|{_TIMES}|[,;\s])+", text) is not None
+
+
+def shapes(text: str) -> list[tuple[int, ...]]:
+    """`4096x14336`, `16x4096x14336` or `4,096 x 14,336`, or several in a list."""
+    found = []
+    for word in re.sub(rf"\s*{_TIMES}\s*", "x", text).replace(";", " ").split():
+        listed = _words([word])
+        for shape in listed if all("x" in piece for piece in listed) else [word.strip(",")]:
+            if shape.count("x") not in (1, 2):
+                raise ValueError(
+                    f"expected a shape such as 4096x14336 (NxK) or 16x4096x14336 (MxNxK), got {shape!r}; "
+                    "several values of M are written --m 1,16,256"
+                )
+            try:
+                found.append(tuple(size(side) for side in shape.split("x")))
+            except ValueError as error:
+                raise ValueError(f"in the shape {shape}: {error}") from None
+    return found
+
+
+def dtype(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    name = _DTYPE_SYNONYMS.get(name, name)
+    if name not in DTYPES:
+        raise ValueError(f"expected a dtype out of {', '.join(DTYPES)}, got {text!r}")
+    return name
+
+
+def dtypes(texts: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(dtype(word) for word in _words(texts)))
+
+
+def layout(text: str) -> str:
+    name = text.strip().lower()
+    if name not in LAYOUTS:
+        raise ValueError(f"expected a layout out of {', '.join(LAYOUTS)}, got {text!r}")
+    return name
+
+
+def layouts(texts: Iterable[str]) -> list[str]:
+    words = _words(texts)
+    return list(LAYOUTS if "all" in map(str.lower, words) else dict.fromkeys(map(layout, words)))
+
+
+def _words(texts: Iterable[str]) -> list[str]:
+    return [word for text in texts for word in re.split(_LIST_SEPARATOR, text) if word]
