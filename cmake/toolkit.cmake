@@ -1,5 +1,5 @@
 # Chooses nvcc, so it comes before project(). In order: the caller's choice, an installed toolkit that is new enough,
-# and NVIDIA's wheels in the Python environment of the build.
+# and NVIDIA's wheels, fetched into the build folder.
 
 if(NOT CMAKE_HOST_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "hotgemm needs Linux (on Windows, WSL 2), and this is ${CMAKE_HOST_SYSTEM_NAME}.")
@@ -12,29 +12,33 @@ function(hotgemm_require_cuda_13 accepted nvcc)
   endif()
 endfunction()
 
-function(hotgemm_choose_nvcc)
-  find_program(python NAMES ${Python_EXECUTABLE} python3 NO_CACHE)
-  execute_process(COMMAND "${python}" -c "import sys; print(*sys.path, sep=';', end='')"
-                  OUTPUT_VARIABLE wheel_folders ERROR_QUIET)
-  list(TRANSFORM wheel_folders APPEND /nvidia/cu13)
-  find_program(nvcc nvcc HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH
-               PATHS /usr/local/cuda ${wheel_folders} PATH_SUFFIXES bin VALIDATOR hotgemm_require_cuda_13 NO_CACHE)
-  if(NOT nvcc)
-    message(FATAL_ERROR "hotgemm needs nvcc from CUDA 13.0 or later. Install the toolkit, or NVIDIA's wheels with "
-                        "`pip install 'cuda-toolkit[nvcc,cccl]>=13,<14'`, or set CUDACXX to an nvcc.")
+# The wheels cannot be build requirements in pyproject.toml: PyTorch pins another CUDA runtime in that environment.
+function(hotgemm_fetch_nvcc nvcc)
+  set(wheels "cuda-toolkit[nvcc,cccl]==13.0.*")
+  set(folder "${CMAKE_BINARY_DIR}/cuda-toolkit")
+  set(root "${folder}/nvidia/cu13")
+  set(${nvcc} "${root}/bin/nvcc" PARENT_SCOPE)
+  if(EXISTS "${root}/lib64")
+    return()
   endif()
-  set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
+  message(STATUS "No CUDA 13 toolkit is installed; fetching NVIDIA's wheels ${wheels}")
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m pip install --quiet --no-warn-conflicts --disable-pip-version-check
+                          --upgrade --target "${folder}" "${wheels}" RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "hotgemm needs nvcc from CUDA 13.0 or later. None is installed, and pip could not fetch "
+                        "${wheels}. Install the toolkit, or set CUDACXX to its nvcc.")
+  endif()
+  # A wheel cannot hold the links that nvcc and CMake expect of a toolkit.
+  file(CREATE_LINK libcudart.so.13 "${root}/lib/libcudart.so" SYMBOLIC)
+  file(CREATE_LINK lib "${root}/lib64" SYMBOLIC)
 endfunction()
 
-if(NOT CMAKE_CUDA_COMPILER AND DEFINED ENV{CUDACXX})
-  set(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}" CACHE FILEPATH "The CUDA compiler")
-elseif(NOT CMAKE_CUDA_COMPILER)
-  hotgemm_choose_nvcc()
-endif()
-
-# The wheels keep their libraries in lib, while their nvcc looks in lib64, and they have no unversioned libcudart.so.
-cmake_path(SET hotgemm_wheel_libraries NORMALIZE "${CMAKE_CUDA_COMPILER}/../../lib")
-if(hotgemm_wheel_libraries MATCHES "/nvidia/cu13/lib$")
-  string(APPEND CMAKE_CUDA_FLAGS_INIT " -L\"${hotgemm_wheel_libraries}\"")
-  set(CUDA_CUDART "${hotgemm_wheel_libraries}/libcudart.so.13" CACHE FILEPATH "")
+if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
+  find_program(hotgemm_nvcc nvcc HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH
+               PATHS /usr/local/cuda PATH_SUFFIXES bin VALIDATOR hotgemm_require_cuda_13 NO_CACHE)
+  if(NOT hotgemm_nvcc)
+    hotgemm_fetch_nvcc(hotgemm_nvcc)
+  endif()
+  set(CMAKE_CUDA_COMPILER "${hotgemm_nvcc}" CACHE FILEPATH "The CUDA compiler")
 endif()
