@@ -1,0 +1,16 @@
+find_package(GTest REQUIRED)
+find_package(nlohmann_json 3.9 REQUIRED)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas -Wno-psabi)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+add_subdirectory(twin)
+add_subdirectory(kernels)
+
+file(GLOB plan_test_sources CONFIGURE_DEPENDS plan/*.cpp)
+if(plan_test_sources)
+  add_executable(plan_tests ${plan_test_sources})
+  target_link_libraries(plan_tests PRIVATE twin_host twin_kernels twin_core GTest::gmock GTest::gtest_main
+                                           nlohmann_json::nlohmann_json)
+  add_test(NAME plan COMMAND plan_tests)
+  add_dependencies(cpu_tests plan_tests)
+endif()

@@ -1,0 +1,141 @@
+#include "product.h"
+
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+namespace hotgemm::test {
+namespace {
+
+enum class Role : uint8_t { kInput, kWeight, kOutput };
+
+// Fills in the C API's problem. `place` turns an operand into a hotgemm_matrix, and may put it on the device.
+// A quantized weight belongs here: its parts placed one by one, and `values.weight` set to what they stand for.
+template <class Place>
+hotgemm_problem problem_of(const Case& c, Values& values, const Place& place) {
+  hotgemm_problem problem = HOTGEMM_PROBLEM_INIT;
+  problem.batch = c.batch;
+  problem.m = c.m;
+  problem.n = c.n;
+  problem.k = c.k;
+  problem.alpha = c.alpha;
+  problem.beta = c.beta;
+  problem.activation = c.activation;
+  problem.norm_epsilon = kNormEpsilon;
+
+  const Shape out{c.batch, c.m, c.out_columns()};
+  problem.x = place(Role::kInput, {c.batch, c.m, c.k}, c.dtype, c.x, values.x);
+  problem.weight = place(Role::kWeight, {c.batch, c.n, c.k}, c.dtype, c.weight, values.weight);
+  problem.out = place(Role::kOutput, out, c.out_dtype, c.out, values.out);
+  if (c.bias) problem.bias = place(Role::kInput, {1, 1, c.n}, c.bias->dtype, c.bias->layout, values.bias);
+  if (c.norm_gain) {
+    problem.norm_gain = place(Role::kInput, {1, 1, c.k}, c.norm_gain->dtype, c.norm_gain->layout, values.norm_gain);
+  }
+  if (c.residual) problem.residual = place(Role::kInput, out, c.out_dtype, *c.residual, values.residual);
+  if (c.residual_is_out) problem.residual = problem.out;
+  return problem;
+}
+
+hotgemm_options options_of(const Case& c) {
+  hotgemm_options options = HOTGEMM_OPTIONS_INIT;
+  options.sm_limit = c.sm_limit;
+  options.portable = c.portable;
+  options.constant_weight = c.constant_weight;
+  options.allow_tf32 = c.allow_tf32;
+  options.batch_invariant = c.batch_invariant;
+  return options;
+}
+
+}  // namespace
+
+std::vector<Plan> plans_of(const Case& c) {
+  backend::begin(c.card, c.seed);
+  Values none;
+  const hotgemm_problem problem =
+      problem_of(c, none, [](Role, Shape shape, hotgemm_dtype dtype, const Layout& layout, std::vector<float>&) {
+        return outline(shape, dtype, layout);
+      });
+  const hotgemm_options options = options_of(c);
+  const char* json = nullptr;
+  if (hotgemm_list_plans(&problem, &options, nullptr, &json) != HOTGEMM_OK) {
+    throw std::runtime_error((testing::Message() << hotgemm_last_error() << "\nproblem: " << c).GetString());
+  }
+  std::vector<Plan> plans;
+  for (const auto& plan : nlohmann::json::parse(json)) {
+    plans.push_back({plan.at("plan"), plan.at("kernel"), plan.at("family"), plan.at("split"), plan.at("share")});
+  }
+  return plans;
+}
+
+Product::Product(const Case& c, Values values) : options(options_of(c)), case_(c), values_(std::move(values)) {
+  backend::begin(c.card, c.seed);
+  problem = problem_of(
+      c, values_, [&](Role role, Shape shape, hotgemm_dtype dtype, const Layout& layout, std::vector<float>& elements) {
+        Matrix matrix(shape, dtype, layout, elements);
+        const hotgemm_matrix view = matrix.view();
+        elements = matrix.values();
+        if (role == Role::kOutput) {
+          out_ = std::make_unique<Matrix>(std::move(matrix));
+        } else {
+          const bool constant = role == Role::kWeight && c.constant_weight;
+          inputs_.emplace_back(std::move(matrix), constant ? Access::kConstant : Access::kInput);
+        }
+        return view;
+      });
+}
+
+void Product::upload() {
+  backend::begin(case_.card, case_.seed);
+  for (const auto& [matrix, access] : inputs_) matrix.upload(access);
+  out_->upload(Access::kOutput);
+}
+
+testing::AssertionResult Product::runs(const std::string& plan) {
+  upload();
+  hotgemm_options forced = options;
+  if (!plan.empty()) forced.plan = plan.c_str();
+
+  size_t scratch_bytes = 0;
+  if (hotgemm_scratch_bytes(&problem, &forced, &scratch_bytes) != HOTGEMM_OK)
+    return failure(plan, hotgemm_last_error());
+  const Buffer scratch(scratch_bytes);
+  scratch.upload();
+  backend::declare(scratch.device(), scratch_bytes, Access::kOutput);
+
+  if (hotgemm_gemm(&problem, &forced, scratch.device(), scratch_bytes, nullptr) != HOTGEMM_OK) {
+    return failure(plan, hotgemm_last_error());
+  }
+  if (const auto complaint = backend::finish()) return failure(plan, *complaint);
+
+  if (!scratch.download()) return failure(plan, "wrote outside the scratch memory");
+  for (const auto& [matrix, access] : inputs_) {
+    if (!matrix.is_unchanged()) return failure(plan, "wrote to an input or its guards");
+  }
+  std::optional<std::vector<float>> elements = out_->download();
+  if (!elements) return failure(plan, "wrote to the guard bytes round or between out's elements");
+  result = std::move(*elements);
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult Product::is_right(const std::string& plan) {
+  if (testing::AssertionResult ran = runs(plan); !ran) return ran;
+  if (expected_.empty()) expected_ = reference(case_, values_);
+
+  constexpr int kShown = 6;
+  std::ostringstream examples;
+  int wrong = 0;
+  for (int64_t i = 0; i < std::ssize(result); ++i) {
+    if (expected_[i].admits(result[i]) || ++wrong > kShown) continue;
+    const int64_t row = i / case_.out_columns();
+    examples << "\n  out[" << row / case_.m << "][" << row % case_.m << "][" << i % case_.out_columns() << "] is "
+             << result[i] << ", not " << expected_[i].value << " +- " << expected_[i].tolerance;
+  }
+  if (wrong == 0) return testing::AssertionSuccess();
+  return failure(plan, std::to_string(wrong) + " of " + std::to_string(result.size()) + " are wrong" + examples.str());
+}
+
+testing::AssertionResult Product::failure(const std::string& plan, const std::string& what) const {
+  testing::AssertionResult failed = testing::AssertionFailure() << "\n" << what << "\nproblem: " << case_;
+  return failed << "\nplan: " << (plan.empty() ? plans_of(case_).at(0).text + " (the planner's choice)" : plan) << "\n";
+}
+
+}  // namespace hotgemm::test

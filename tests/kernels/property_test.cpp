@@ -1,0 +1,189 @@
+// Seeded random products. Each runs under the planner's choice and under one other plan of every family.
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <map>
+
+#include "product.h"
+
+namespace hotgemm::test {
+namespace {
+
+int seed_count() {
+  const char* count = std::getenv("HOTGEMM_TEST_SEEDS");
+  return count ? std::stoi(count) : 60;
+}
+
+class Property : public DeviceTest, public testing::WithParamInterface<int> {
+ protected:
+  Property() : random(seed()) {
+    c.seed = random.bits();
+    draw_dtypes(random, c);
+    draw_options(random, c);
+  }
+
+  void draw_sizes(int m, int n, int k) {
+    c.m = random.size(m);
+    c.n = random.size(n);
+    c.k = random.size(k);
+  }
+
+  std::vector<std::string> some_plans() {
+    std::map<std::string, std::vector<std::string>> families;
+    for (const Plan& plan : plans_of(c)) families[plan.family].push_back(plan.text);
+    std::vector<std::string> chosen{""};
+    for (const auto& [family, plans] : families) chosen.push_back(plans[random.bits() % plans.size()]);
+    return chosen;
+  }
+
+  void check(const Values& values) {
+    Product product(c, values);
+    for (const std::string& plan : some_plans()) EXPECT_TRUE(product.is_right(plan));
+  }
+  void check() { check(draw_values(c)); }
+
+  // Values whose sums depend on the order in which they are added.
+  Values rough_values() {
+    Values values = draw_values(c);
+    for (auto* operand : {&values.x, &values.weight}) {
+      for (float& value : *operand) value = std::ldexp(static_cast<float>(random.between(-999, 999)), -10) / 3;
+    }
+    return values;
+  }
+
+  Random random;
+  Case c;
+
+ private:
+  // Differs from test to test, so that they draw different sizes.
+  static uint64_t seed() {
+    uint64_t hash = 0;
+    for (const char letter : std::string(testing::UnitTest::GetInstance()->current_test_info()->name())) {
+      hash = hash * 131 + letter;
+    }
+    return hash;
+  }
+};
+
+TEST_P(Property, FewRows) {
+  draw_sizes(20, 700, 3000);
+  draw_linear_epilogue(random, c);
+  check();
+}
+
+TEST_P(Property, ManyRows) {
+  draw_sizes(300, 500, 400);
+  c.m += random.between(17, 300);
+  draw_aligned_layouts(random, c);
+  draw_linear_epilogue(random, c);
+  check();
+}
+
+TEST_P(Property, AnyStridesAndAlignment) {
+  draw_sizes(200, 200, 400);
+  c.batch = random.among({1, 1, 2});
+  draw_any_layouts(random, c);
+  draw_linear_epilogue(random, c);
+  check();
+}
+
+TEST_P(Property, Batches) {
+  draw_sizes(140, 140, 300);
+  c.batch = random.between(2, 7);
+  draw_aligned_layouts(random, c);
+  c.x.one_matrix = random.one_in(4);
+  draw_linear_epilogue(random, c);
+  check();
+}
+
+TEST_P(Property, NormAndActivation) {
+  draw_sizes(random.among({16, 300}), 400, 1000);
+  c.batch = random.among({1, 1, 1, 2});
+  if (random.one_in(3)) draw_any_layouts(random, c);
+  draw_fused_epilogue(random, c);
+  check();
+}
+
+TEST_P(Property, Splits) {
+  draw_sizes(130, 150, 3000);
+  c.k = (c.k + 1024) / 8 * 8;
+  c.batch_invariant = false;
+  c.card = {};
+  c.sm_limit = 0;
+  random.one_in(3) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
+  std::map<int, std::vector<std::string>> splits;
+  for (const Plan& plan : plans_of(c)) splits[plan.split].push_back(plan.text);
+  Product product(c);
+  for (const auto& [split, plans] : splits) EXPECT_TRUE(product.is_right(plans[random.bits() % plans.size()]));
+}
+
+TEST_P(Property, Portable) {
+  draw_sizes(200, 300, 600);
+  c.batch = random.among({1, 1, 3});
+  if (random.one_in(2)) {
+    c.portable = true;
+  } else {
+    c.card = {.capability = 86, .sms = random.among({84, 10}), .shared_bytes = 99 << 10};
+  }
+  if (random.one_in(2)) draw_any_layouts(random, c);
+  random.one_in(3) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
+  check();
+}
+
+TEST_P(Property, EmptyDimension) {
+  draw_sizes(70, 70, 70);
+  draw_linear_epilogue(random, c);
+  *random.among({&c.batch, &c.m, &c.n, &c.k, &c.k}) = 0;
+  EXPECT_TRUE(Product(c).is_right());
+}
+
+TEST_P(Property, NanStaysInItsRowAndColumn) {
+  draw_sizes(150, 200, 500);
+  draw_aligned_layouts(random, c);
+  random.one_in(2) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
+  Values values = draw_values(c);
+  values.x[random.bits() % values.x.size()] = NAN;
+  values.weight[random.bits() % values.weight.size()] = NAN;
+  check(values);
+}
+
+TEST_P(Property, BitsDependNeitherOnTimingNorOnConstantWeight) {
+  draw_sizes(100, 200, 2000);
+  draw_fused_epilogue(random, c);
+  c.out_dtype = HOTGEMM_F32;
+  const Values values = rough_values();
+  Product first(c, values);
+  c.seed += 1;
+  c.constant_weight = !c.constant_weight;
+  Product second(c, values);
+  ASSERT_TRUE(first.runs());
+  ASSERT_TRUE(second.runs());
+  EXPECT_TRUE(first.result == second.result) << c << "\nplan: " << plans_of(c).at(0).text;
+}
+
+TEST_P(Property, BatchInvariantRowsKeepTheirBits) {
+  draw_sizes(1, 200, 1500);
+  c.m = random.between(20, 400);
+  c.batch_invariant = true;
+  c.out_dtype = HOTGEMM_F32;
+  if (random.one_in(2)) c.norm_gain = Vector{c.dtype};
+  Values values = rough_values();
+  Product all(c, values);
+  ASSERT_TRUE(all.runs());
+  const std::string all_rows = (testing::Message() << c.m << " rows under " << plans_of(c).at(0).text).GetString();
+
+  const int64_t dropped = c.m - random.size(static_cast<int>(c.m) - 1);
+  c.m -= dropped;
+  values.x.erase(values.x.begin(), values.x.begin() + dropped * c.k);
+  Product last(c, values);
+  for (const std::string& plan : some_plans()) {
+    ASSERT_TRUE(last.runs(plan));
+    EXPECT_TRUE(std::equal(last.result.begin(), last.result.end(), all.result.begin() + dropped * c.n))
+        << c << "\nplan: " << (plan.empty() ? plans_of(c).at(0).text : plan) << "\ndiffers from " << all_rows;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeded, Property, testing::Range(0, seed_count()));
+
+}  // namespace
+}  // namespace hotgemm::test

@@ -1,0 +1,181 @@
+// Loads, stores, cp.async, st.async, ldmatrix and stmatrix.
+#include "memory.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace hotgemm::twin {
+namespace {
+
+constexpr uint32_t kOffsetMask = (1U << kRankShift) - 1;
+
+// Records a write of at most one chunk by `thread`, which TMA and wgmma must not read before that thread's next fence.
+std::byte* written_by(const Thread& thread, Place place, size_t bytes, size_t alignment) {
+  std::byte* data = place.bytes(bytes, alignment);
+  place.last_write() = {thread.index, thread.proxy_fences};
+  return data;
+}
+
+// One lane's operands of ldmatrix or stmatrix.
+struct MatrixLane {
+  SharedAddress row;
+  std::array<std::array<uint16_t, 2>, 4> pairs;
+};
+
+// The register half that holds `column` of the row whose address `lane` gave.
+template <class Lanes>
+uint16_t& matrix_element(const Lanes& lanes, int lane, int column, bool transpose) {
+  int row = lane % 8;
+  if (transpose) std::swap(row, column);
+  return lanes(4 * row + column / 2).pairs[lane / 8][column % 2];
+}
+
+}  // namespace
+
+Place local(SharedAddress address) {
+  Block& block = this_block();
+  if (static_cast<int>(address >> kRankShift) != block.rank) fail("shared address ", address, " is out of bounds");
+  return {block, address & kOffsetMask};
+}
+
+Place remote(ClusterAddress address) {
+  const auto bits = static_cast<uint32_t>(address);
+  std::vector<Block>& blocks = this_cluster().blocks;
+  if (bits >> kRankShift >= blocks.size()) fail("a cluster of ", blocks.size(), " has no rank ", bits >> kRankShift);
+  Block& block = blocks[bits >> kRankShift];
+  if (block.live_warps == 0) fail("touches block ", block.index, ", which has exited");
+  if (&block != &this_block() && this_block().cluster_waits == 0) {
+    fail("touches block ", block.index, " before a cluster barrier has shown that it has started");
+  }
+  return {block, bits & kOffsetMask};
+}
+
+const std::byte* Place::async_chunk(const char* reader) const {
+  const std::byte* data = bytes(kChunkBytes, kChunkBytes);
+  const Write& write = last_write();
+  if (write.thread >= 0 && block.threads[write.thread].proxy_fences == write.proxy_fences) {
+    fail(reader, " reads shared offset ", offset - kSharedStart, ", which thread ", write.thread, " of block ",
+         block.index, " wrote with no fence_async_proxy after it");
+  }
+  return data;
+}
+
+void send(Place to, int bytes, Place barrier, std::function<void()> write) {
+  if (&to.block != &barrier.block) fail("the data and its mbarrier are in different blocks");
+  if (!barrier.mbarrier().fenced) fail("counts bytes on an mbarrier with no fence_barrier_init after its init");
+  std::fill_n(to.bytes(bytes, kChunkBytes), bytes, kPoison);
+  std::fill_n(&to.last_write(), bytes / kChunkBytes, Write{});
+  ++to.block.incoming_copies;
+  this_cluster().later([=, write = std::move(write)] {
+    write();
+    --to.block.incoming_copies;
+    barrier.mbarrier().count_bytes(bytes);
+  });
+}
+
+void check_global(const void* address, size_t bytes, size_t alignment, Direction direction) {
+  const auto begin = reinterpret_cast<uintptr_t>(address);
+  const bool write = direction == Direction::kWrite;
+  const char* verb = write ? "writes " : "reads ";
+  if ((begin & (alignment - 1)) != 0) fail(verb, "global address ", address, ", which is not aligned to ", alignment);
+
+  bool allowed = declared_ranges.empty();
+  bool constant = false;
+  for (const Range& range : declared_ranges) {
+    if (begin < range.begin || begin + bytes > range.end) continue;
+    allowed |= !write || range.access == HOTGEMM_TWIN_OUTPUT;
+    constant |= range.access == HOTGEMM_TWIN_CONSTANT;
+  }
+  if (!allowed) fail(verb, bytes, " bytes at ", address, ", outside every ", write ? "output" : "operand");
+  if (this_cluster().launch.grid.overlap && !this_block().waited_for_previous_grid && !constant) {
+    fail(verb, "global memory before wait_for_previous_grid");
+  }
+}
+
+void load_shared(void* value, SharedAddress from, size_t bytes, size_t alignment) {
+  std::memcpy(value, local(from).bytes(bytes, alignment), bytes);
+}
+
+void store_shared(SharedAddress to, const void* value, size_t bytes, size_t alignment) {
+  std::memcpy(written_by(this_thread(), local(to), bytes, alignment), value, bytes);
+}
+
+void load_global(void* value, const void* from, size_t bytes, size_t alignment) {
+  check_global(from, bytes, alignment, Direction::kRead);
+  std::memcpy(value, from, bytes);
+}
+
+void store_global(void* to, const void* value, size_t bytes, size_t alignment) {
+  check_global(to, bytes, alignment, Direction::kWrite);
+  std::memcpy(to, value, bytes);
+}
+
+void copy_wait(int pending) {
+  Thread& thread = this_thread();
+  CommitGroups& groups = thread.copy_groups;
+  for (; groups.finished < groups.due(pending); ++groups.finished) {
+    const Copy& copy = thread.copies[groups.finished];
+    std::byte* to = written_by(thread, local(copy.to), kChunkBytes, kChunkBytes);
+    std::fill_n(to, kChunkBytes, std::byte{0});
+    std::copy_n(static_cast<const std::byte*>(copy.from), copy.bytes, to);
+  }
+}
+
+uint4 load_matrices(SharedAddress row, bool transpose) {
+  MatrixLane mine{row, {}};
+  converge("ldmatrix", mine, [&](const auto& lanes) {
+    for (int lane = 0; lane < kWarpThreads; ++lane) {
+      std::array<uint16_t, 8> values;
+      load_shared(values.data(), lanes(lane).row, kChunkBytes, kChunkBytes);
+      for (int column = 0; column < 8; ++column) matrix_element(lanes, lane, column, transpose) = values[column];
+    }
+  });
+  return std::bit_cast<uint4>(mine.pairs);
+}
+
+}  // namespace hotgemm::twin
+
+namespace hotgemm::ptx {
+
+using namespace twin;
+
+SharedAddress shared_base() { return this_block().rank << kRankShift | kSharedStart; }
+
+ClusterAddress in_block(SharedAddress address, int rank) {
+  require_hopper("mapa");
+  return ClusterAddress{static_cast<uint32_t>(rank) << kRankShift | local(address).offset};
+}
+
+void store_async(ClusterAddress to, float4 value, ClusterAddress barrier) {
+  require_hopper("st.async");
+  const Place place = remote(to);
+  send(place, sizeof(value), remote(barrier),
+       [=] { std::memcpy(place.bytes(sizeof(value), sizeof(value)), &value, sizeof(value)); });
+}
+
+uint4 load_streaming(const void* from) { return load_global<uint4>(from); }
+
+void copy_async(SharedAddress to, const void* from, int bytes) {
+  if (bytes < 0 || bytes > 16) fail("cp.async cannot read ", bytes, " bytes");
+  if (bytes > 0) check_global(from, bytes, kChunkBytes, Direction::kRead);
+  std::fill_n(local(to).bytes(kChunkBytes, kChunkBytes), kChunkBytes, kPoison);
+  this_thread().copies.push_back({to, from, bytes});
+  ++this_thread().copy_groups.issued;
+}
+
+void copy_commit() { this_thread().copy_groups.commit(); }
+
+void store_matrices_transposed(SharedAddress row, uint4 v) {
+  require_hopper("stmatrix");
+  MatrixLane mine{row, std::bit_cast<decltype(MatrixLane::pairs)>(v)};
+  converge("stmatrix", mine, [](const auto& lanes) {
+    for (int lane = 0; lane < kWarpThreads; ++lane) {
+      std::array<uint16_t, 8> values;
+      for (int column = 0; column < 8; ++column) values[column] = matrix_element(lanes, lane, column, true);
+      const Thread& writer = this_thread().warp->lanes[lane];
+      std::memcpy(written_by(writer, local(lanes(lane).row), kChunkBytes, kChunkBytes), values.data(), kChunkBytes);
+    }
+  });
+}
+
+}  // namespace hotgemm::ptx

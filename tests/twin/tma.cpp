@@ -1,0 +1,228 @@
+// Tensor maps, with the limits that cuda.h documents for cuTensorMapEncodeTiled, and the copies that use them.
+#include <algorithm>
+#include <bit>
+
+#include "memory.h"
+
+namespace hotgemm::twin {
+namespace {
+
+constexpr uint64_t kMapSignature = 0x70616d20'6e697774;
+constexpr size_t kTileAlignment = 128;
+
+// What the twin keeps in a CUtensorMap's opaque bytes.
+struct Map {
+  uint64_t signature;
+  driver::TensorLayout layout;
+  uint32_t element_bytes, swizzle_span;
+
+  [[nodiscard]] uint32_t row_bytes() const { return layout.box[0] * element_bytes; }
+  [[nodiscard]] int box_bytes() const { return static_cast<int>(row_bytes() * layout.box[1] * layout.box[2]); }
+};
+static_assert(sizeof(Map) <= sizeof(CUtensorMap));
+
+uint32_t element_bytes(CUtensorMapDataType type) {
+  switch (type) {
+    case CU_TENSOR_MAP_DATA_TYPE_UINT8:
+      return 1;
+    case CU_TENSOR_MAP_DATA_TYPE_UINT16:
+    case CU_TENSOR_MAP_DATA_TYPE_FLOAT16:
+    case CU_TENSOR_MAP_DATA_TYPE_BFLOAT16:
+      return 2;
+    case CU_TENSOR_MAP_DATA_TYPE_UINT32:
+    case CU_TENSOR_MAP_DATA_TYPE_FLOAT32:
+    case CU_TENSOR_MAP_DATA_TYPE_TFLOAT32:
+      return 4;
+    default:
+      fail("tensor map: data type ", type, " is not modelled");
+  }
+}
+
+Map decode(const CUtensorMap& opaque) {
+  require_hopper("TMA");
+  Map map{};
+  std::memcpy(&map, &opaque, sizeof(map));
+  if (map.signature != kMapSignature) fail("uses a tensor map that was never encoded");
+  return map;
+}
+
+// One box of a tensor.
+class Box {
+ public:
+  Box(const CUtensorMap& map, int3 at) : map_(decode(map)), at_(at) {
+    if (int64_t{at.x} * map_.element_bytes % kChunkBytes != 0) fail("a box at column ", at.x, " is not aligned to 16");
+  }
+
+  [[nodiscard]] int bytes() const { return map_.box_bytes(); }
+
+  void check(Direction direction) const {
+    for_each_chunk([&](uint32_t /*offset*/, const std::byte* global, size_t inside) {
+      if (inside > 0) check_global(global, inside, kChunkBytes, direction);
+    });
+  }
+
+  void load(Place tile) const {
+    for_each_chunk([&](uint32_t offset, const std::byte* global, size_t inside) {
+      std::array<uint32_t, 4> words{};
+      if (inside > 0) std::memcpy(words.data(), global, inside);
+      if (map_.layout.type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32) std::ranges::transform(words, words.begin(), to_tf32);
+      std::memcpy(chunk(tile, offset).bytes(kChunkBytes, kChunkBytes), words.data(), kChunkBytes);
+    });
+  }
+
+  // Reads the tile, and returns the bytes that a store would write.
+  [[nodiscard]] std::vector<std::byte> read(Place tile) const {
+    std::vector<std::byte> image(bytes());
+    for_each_chunk([&](uint32_t offset, std::byte* /*global*/, size_t inside) {
+      if (inside > 0) std::memcpy(&image[offset], chunk(tile, offset).async_chunk("a TMA store"), inside);
+    });
+    return image;
+  }
+
+  void write(const std::vector<std::byte>& image) const {
+    for_each_chunk([&](uint32_t offset, std::byte* global, size_t inside) {
+      if (inside > 0) std::memcpy(global, &image[offset], inside);
+    });
+  }
+
+ private:
+  static uint32_t to_tf32(uint32_t bits) {
+    if (std::isnan(std::bit_cast<float>(bits))) return 0x7fffe000;
+    return (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffU;
+  }
+
+  [[nodiscard]] Place chunk(Place tile, uint32_t offset) const {
+    return {tile.block, swizzled(tile.offset + offset, map_.swizzle_span)};
+  }
+
+  // Visits every 16 bytes: their offset in the unswizzled tile, their address, and how many lie inside the tensor.
+  template <class Visit>
+  void for_each_chunk(const Visit& visit) const {
+    const auto& [type, data, sizes, pitches, box, swizzle] = map_.layout;
+    const auto width = static_cast<int64_t>(sizes[0] * map_.element_bytes);
+    uint32_t offset = 0;
+    for (int64_t z = at_.z; z < at_.z + int64_t{box[2]}; ++z) {
+      for (int64_t y = at_.y; y < at_.y + int64_t{box[1]}; ++y) {
+        const bool row_inside = static_cast<uint64_t>(y) < sizes[1] && static_cast<uint64_t>(z) < sizes[2];
+        int64_t x = int64_t{at_.x} * map_.element_bytes;
+        for (const uint32_t end = offset + map_.row_bytes(); offset < end; offset += kChunkBytes, x += kChunkBytes) {
+          if (row_inside && x >= 0 && x < width) {
+            auto* global = static_cast<std::byte*>(const_cast<void*>(data)) + z * pitches[1] + y * pitches[0] + x;
+            visit(offset, global, std::min<size_t>(width - x, kChunkBytes));
+          } else {
+            visit(offset, nullptr, 0);
+          }
+        }
+      }
+    }
+  }
+
+  Map map_;
+  int3 at_;
+};
+
+void start_load(const Box& box, Place tile, Place barrier) {
+  static_cast<void>(tile.bytes(box.bytes(), kTileAlignment));
+  send(tile, box.bytes(), barrier, [=] { box.load(tile); });
+}
+
+}  // namespace
+
+void tma_store_wait(int pending) {
+  require_hopper("cp.async.bulk.wait_group");
+  Thread& thread = this_thread();
+  CommitGroups& groups = thread.store_groups;
+  while (groups.finished < groups.due(pending)) {
+    wait_for_work(thread.stores[groups.finished]);
+    ++groups.finished;
+  }
+}
+
+}  // namespace hotgemm::twin
+
+namespace hotgemm::driver {
+
+using namespace twin;
+
+CUtensorMap tensor_map(const TensorLayout& layout) {
+  const Device& device = current_device();
+  const auto check = [](bool condition, const auto&... message) {
+    if (!condition) throw Error(HOTGEMM_RUNTIME_ERROR, concat("twin: tensor map: ", message...));
+  };
+  check(device.capability >= 90, "sm_", device.capability, " has none");
+  check(layout.swizzle <= CU_TENSOR_MAP_SWIZZLE_128B, "swizzle ", layout.swizzle, " is not modelled");
+  const Map map{kMapSignature, layout, element_bytes(layout.type), kChunkBytes << layout.swizzle};
+
+  check(layout.data && reinterpret_cast<uintptr_t>(layout.data) % 16 == 0, "address ", layout.data,
+        " is null or not aligned to 16");
+  for (const uint64_t size : layout.sizes) check(size >= 1 && size <= 1ULL << 32, "size ", size, " is out of range");
+  for (const uint64_t pitch : layout.pitches) {
+    check(pitch % 16 == 0 && pitch < 1ULL << 40, "pitch ", pitch, " is not a multiple of 16 below 2^40");
+  }
+  for (const uint32_t side : layout.box) check(side >= 1 && side <= 256, "box side ", side, " is not from 1 to 256");
+  check(map.row_bytes() % 16 == 0, "a box row of ", map.row_bytes(), " bytes is not a multiple of 16");
+  check(map.box_bytes() <= device.shared_bytes, "a box of ", map.box_bytes(), " bytes exceeds shared memory");
+  // The driver accepts a narrower row too, but the ISA does not say where its bytes go.
+  check(layout.swizzle == CU_TENSOR_MAP_SWIZZLE_NONE || map.row_bytes() == map.swizzle_span, "a box row of ",
+        map.row_bytes(), " bytes does not match the swizzle of ", map.swizzle_span);
+
+  CUtensorMap opaque{};
+  std::memcpy(&opaque, &map, sizeof(map));
+  return opaque;
+}
+
+}  // namespace hotgemm::driver
+
+namespace hotgemm::ptx {
+
+using namespace twin;
+
+void prefetch_tensor_map(const CUtensorMap& /*map*/) { require_hopper("prefetch.tensormap"); }
+
+void tma_load(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier, Eviction /*eviction*/) {
+  const Box box(map, at);
+  box.check(Direction::kRead);
+  start_load(box, local(to), local(barrier));
+}
+
+void tma_multicast(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier, Eviction /*eviction*/,
+                   uint16_t ranks) {
+  const Box box(map, at);
+  box.check(Direction::kRead);
+  if (ranks == 0) fail("a multicast to no block");
+  for (uint32_t left = ranks; left != 0; left &= left - 1) {
+    const int rank = std::countr_zero(left);
+    start_load(box, remote(in_block(to, rank)), remote(in_block(barrier, rank)));
+  }
+}
+
+void tma_prefetch(const CUtensorMap& map, int3 at, Eviction /*eviction*/) { static_cast<void>(Box(map, at)); }
+
+void tma_store(const CUtensorMap& map, int3 at, SharedAddress from) {
+  const Box box(map, at);
+  const Place tile = local(from);
+  if (std::min({at.x, at.y, at.z}) < 0) fail("a TMA store at a negative coordinate");
+  static_cast<void>(tile.bytes(box.bytes(), kTileAlignment));
+  box.check(Direction::kWrite);
+  // TMA may read at any time until the wait, so the tile must be the same at both ends.
+  this_thread().stores.emplace_back([=, image = box.read(tile)] {
+    if (box.read(tile) != image) {
+      fail("the tile at shared offset ", tile.offset - kSharedStart, " of block ", tile.block.index,
+           " changed while a TMA store was reading it");
+    }
+    box.write(image);
+  });
+  ++this_thread().store_groups.issued;
+}
+
+void tma_store_commit() {
+  require_hopper("cp.async.bulk.commit_group");
+  this_thread().store_groups.commit();
+}
+
+void fence_async_proxy() {
+  require_hopper("fence.proxy.async");
+  ++this_thread().proxy_fences;
+}
+
+}  // namespace hotgemm::ptx
