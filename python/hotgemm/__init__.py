@@ -1,1 +1,10 @@
 """Matrix multiplication for LLM inference on NVIDIA GPUs."""
+
+from . import _capi, compat
+from ._explain import explain
+from ._linear import linear
+from ._matmul import matmul
+from ._options import options
+
+__all__ = ["compat", "explain", "linear", "matmul", "options"]
+__version__: str = _capi.build_info()["version"]

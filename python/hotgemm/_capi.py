@@ -1,4 +1,4 @@
-"""The C API through ctypes, for `explain`, the command line and developers' tools. `linear` does not come this way."""
+"""The C API through ctypes, for the command line and developers' tools. `linear` does not come this way."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 
-from . import _libraries
+from . import _activations, _libraries
 
 DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
-ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4, "swiglu": 5, "geglu": 6, "relu2_glu": 7}
-GATED_ACTIVATIONS = ("swiglu", "geglu", "relu2_glu")
 
 _INVALID_ARGUMENT = 1
 
@@ -86,8 +84,9 @@ def problem(
     """
     (m, k), n = x.shape[-2:], weight.shape[-2]
     (batch,) = torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2], (1,))
+    code = _activations.code(activation)
     if out is None:
-        out = torch.empty(batch, m, n // 2 if activation in GATED_ACTIVATIONS else n, dtype=x.dtype, device="meta")
+        out = torch.empty(batch, m, n // 2 if code in _activations.GATED_CODES else n, dtype=x.dtype, device="meta")
     gain, epsilon = rms_norm or (None, 0.0)
     operands = {"x": x, "weight": weight, "bias": bias, "out": out, "residual": residual, "norm_gain": gain}
     return Problem(
@@ -99,7 +98,7 @@ def problem(
         alpha=alpha,
         beta=beta,
         norm_epsilon=epsilon,
-        activation=ACTIVATIONS[activation],
+        activation=code,
         **{name: _matrix(tensor, slot) for slot, (name, tensor) in enumerate(operands.items()) if tensor is not None},
     )
 

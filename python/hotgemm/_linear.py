@@ -1,0 +1,129 @@
+"""`linear`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _activations, _autograd, _ops, _options, _results, _routing, _unfused
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    rms_norm: tuple[Tensor, float] | None = None,
+    activation: _activations.Name | None = None,
+    residual: Tensor | None = None,
+    constant_weight: bool = False,
+) -> Tensor:
+    """Computes `activation(rms_norm(x) @ weight.T + bias) + residual`. With three arguments, it is `F.linear`.
+
+    Args:
+        x: `[..., K]`, with any strides.
+        weight: `[N, K]`, of x's dtype.
+        bias: `[N]`.
+        out: Receives the result and is returned. It may be `residual`, but may overlap no other input.
+        out_dtype: x's dtype, or `torch.float32`.
+        rms_norm: `(gain, eps)`, where gain is `[K]`.
+        activation: A gated one ("swiglu", "geglu", "relu2_glu") takes a `[gate; up]` weight and gives N / 2 columns.
+        residual: Of the result's shape.
+        constant_weight: Promises that the weight's last write has finished, so that it may be read while earlier
+            kernels still run. It does not change the result.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"hotgemm: x must be a tensor, but is {type(x).__name__}")
+    if not isinstance(weight, Tensor):  # Each other type of weight branches off here.
+        raise TypeError(f"hotgemm: weight must be a tensor, but is {type(weight).__name__}")
+
+    gain, eps = (None, 0.0) if rms_norm is None else split_norm(rms_norm)
+    if out is None and _routing.autocast_may_apply():
+        given = weight
+        x, weight, bias, gain, residual, out_dtype = autocast(x, weight, bias, gain, residual, out_dtype)
+        constant_weight = constant_weight and weight is given
+
+    dtype = x.dtype
+    flags = _options.flags(dtype) | _options.CONSTANT_WEIGHT if constant_weight else _options.flags(dtype)
+    has_kernel = _routing.is_on_gpu(x) and dtype in _routing.KERNEL_DTYPES
+    if not has_kernel or _routing.needs_gradient(x, weight, bias, gain, residual, out):
+        result_dtype = _results.dtype(x, out, out_dtype)
+        kernel_flags = flags if has_kernel else None
+        result = _step_by_step(x, weight, bias, gain, eps, activation, residual, result_dtype, kernel_flags)
+        return _results.deliver(result, out)
+
+    if out_dtype is not None:
+        flags |= _results.flag(x, out, out_dtype)
+    # An argument that is left to its default costs less host time than one that is passed.
+    if gain is None and activation is None and residual is None:
+        rest: tuple[Any, ...] = () if bias is None else (bias,)
+    else:
+        rest = (bias, gain, eps, _activations.code(activation), residual)
+    if out is None:
+        return _ops.linear(x, weight, flags, *rest)
+    _ops.linear_out(out, x, weight, flags, *rest)
+    return _results.mark_written(out)
+
+
+def split_norm(rms_norm: tuple[Tensor, float]) -> tuple[Tensor, float]:
+    if isinstance(rms_norm, (tuple, list)) and len(rms_norm) == 2:
+        gain, eps = rms_norm
+        if isinstance(gain, Tensor) and isinstance(eps, (float, int)):
+            return gain, eps
+        found = f"({type(gain).__name__}, {type(eps).__name__})"
+    else:
+        found = type(rms_norm).__name__
+    raise TypeError(f"hotgemm: rms_norm must be (gain, eps), a tensor and a number, but is {found}")
+
+
+def autocast(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    residual: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, torch.dtype | None]:
+    """The same arguments, as autocast wants them."""
+    dtype = _routing.autocast_dtype(x)
+    if dtype is None or x.dtype not in _routing.KERNEL_DTYPES:
+        return x, weight, bias, gain, residual, out_dtype
+
+    def fitting(tensor: Tensor | None) -> Tensor | None:
+        # The epilogue reads fp32 as it is, which spares a kernel and a rounding.
+        return tensor.float() if isinstance(tensor, Tensor) and tensor.dtype is not dtype else tensor
+
+    residual = fitting(residual)
+    if out_dtype is None and isinstance(residual, Tensor):
+        out_dtype = residual.dtype  # as in PyTorch, where adding a 16-bit product to fp32 gives fp32
+    return x.to(dtype), _routing.autocast(weight, dtype), fitting(bias), fitting(gain), residual, out_dtype
+
+
+def _step_by_step(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    eps: float,
+    activation: str | None,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+    kernel_flags: int | None,
+) -> Tensor:
+    """The product is ours and differentiable if there are `kernel_flags`, and otherwise PyTorch's."""
+    for name, argument in (("bias", bias), ("residual", residual)):
+        if argument is not None and not isinstance(argument, Tensor):
+            raise TypeError(f"hotgemm: {name} must be a tensor or None, but is {type(argument).__name__}")
+    _activations.code(activation)  # refuses an unknown name before any work is done
+    widen = activation is not None or residual is not None or dtype is not x.dtype
+
+    def product(rows: Tensor) -> Tensor:
+        if kernel_flags is None:
+            return _unfused.pytorch_linear(rows, weight, bias, widen=widen)
+        return _autograd.linear(rows, weight, bias, kernel_flags | _options.FLOAT_RESULT if widen else kernel_flags)
+
+    return _unfused.linear(product, x, None if gain is None else (gain, eps), activation, residual).to(dtype)

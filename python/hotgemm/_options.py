@@ -1,0 +1,105 @@
+"""`options`, the variables that set its defaults, and the integer in which a call's switches reach the operators."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+
+# src/torch/flags.h reads the same bits.
+PORTABLE = 1
+BATCH_INVARIANT = 2
+CONSTANT_WEIGHT = 4
+ALLOW_TF32 = 8
+FLOAT_RESULT = 16
+_SM_LIMIT_SHIFT = 8
+_MOST_SMS = 2**31 - 1
+
+
+@contextlib.contextmanager
+def options(
+    *, batch_invariant: bool | None = None, sm_limit: int | None = None, portable: bool | None = None
+) -> Iterator[None]:
+    """Sets options for the calls that this thread makes inside the `with` block, and for their gradients.
+
+    An option that is left out keeps its value. The variables HOTGEMM_BATCH_INVARIANT, HOTGEMM_SM_LIMIT and
+    HOTGEMM_PORTABLE, read at import, give every thread's defaults.
+
+    Args:
+        batch_invariant: A row's bits depend neither on the number of rows nor on the other rows.
+        sm_limit: Occupy at most this many SMs, or all of them for 0.
+        portable: Use the kernels that run on every GPU, even on Hopper.
+    """
+    before = _this_thread.flags
+    _this_thread.flags = _changed(before, batch_invariant, sm_limit, portable)
+    try:
+        yield
+    finally:
+        _this_thread.flags = before
+
+
+def flags(dtype: torch.dtype) -> int:
+    """The switches in force for a product of `dtype` operands."""
+    if dtype is torch.float32 and _tf32_is_allowed():
+        return _this_thread.flags | ALLOW_TF32
+    return _this_thread.flags
+
+
+def _tf32_is_allowed() -> bool:
+    # The one getter that follows all of PyTorch's ways to set the precision, and that none of them makes raise.
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+# What torch.compiler.assume_constant_result does, without its slow import. Compiled code already guards the setting.
+_tf32_is_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _changed(flags: int, batch_invariant: bool | None, sm_limit: int | None, portable: bool | None) -> int:
+    for name, bit, value in (("batch_invariant", BATCH_INVARIANT, batch_invariant), ("portable", PORTABLE, portable)):
+        if value not in (None, False, True):
+            raise TypeError(f"hotgemm: {name} must be True or False, but is {value!r}")
+        if value is not None:
+            flags = flags | bit if value else flags & ~bit
+    if sm_limit is None:
+        return flags
+    if isinstance(sm_limit, bool) or not isinstance(sm_limit, int) or sm_limit < 0:
+        raise ValueError(f"hotgemm: sm_limit must be a number of SMs, or 0 for all, but is {sm_limit!r}")
+    return flags % (1 << _SM_LIMIT_SHIFT) | min(sm_limit, _MOST_SMS) << _SM_LIMIT_SHIFT
+
+
+def _switch_variable(name: str) -> bool:
+    word = os.environ.get(name, "").strip().lower()
+    if word in ("1", "true", "yes", "on"):
+        return True
+    if word in ("", "0", "false", "no", "off"):
+        return False
+    raise ValueError(f"hotgemm: {name} must be 1 or 0 (or true, yes, on, false, no, off), but is {word!r}")
+
+
+def _count_variable(name: str) -> int:
+    word = os.environ.get(name, "").strip() or "0"
+    if not word.isdecimal():
+        raise ValueError(f"hotgemm: {name} must be a number of SMs, or 0 for all, but is {word!r}")
+    return int(word)
+
+
+def _flags_from_environment() -> int:
+    return _changed(
+        0,
+        batch_invariant=_switch_variable("HOTGEMM_BATCH_INVARIANT"),
+        sm_limit=_count_variable("HOTGEMM_SM_LIMIT"),
+        portable=_switch_variable("HOTGEMM_PORTABLE"),
+    )
+
+
+class _ThreadState(threading.local):
+    """Thread-local like `torch.no_grad`. `torch.compile` guards on it, which it cannot do for a context variable."""
+
+    def __init__(self, flags: int) -> None:
+        self.flags = flags
+
+
+_this_thread = _ThreadState(_flags_from_environment())

@@ -1,0 +1,37 @@
+"""The questions that decide which way a call goes. Every eager call asks them, so each is cheap."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+# Quicker than asking for one device type, and almost always false.
+autocast_may_apply = torch._C._is_any_autocast_enabled
+
+
+def is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def needs_gradient(*arguments: object) -> bool:
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if argument is not None and isinstance(argument, Tensor) and argument.requires_grad:
+                return True
+    # A bare operator would drop a forward-mode tangent in silence. The differentiable wrappers refuse one.
+    return forward_ad._current_level >= 0
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype in which autocast wants a product on this tensor's device, or None where it is off."""
+    device = tensor.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype in KERNEL_DTYPES else tensor

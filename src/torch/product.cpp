@@ -1,0 +1,141 @@
+#include "product.h"
+
+#include <torch/csrc/stable/accelerator.h>
+
+#include <array>
+#include <utility>
+
+namespace hotgemm::binding {
+namespace {
+
+// A dimension in front of the columns, with each operand's stride along it.
+struct Axis {
+  [[nodiscard]] bool continues_into(const Axis& outer) const {
+    return outer.x == x * size && outer.weight == weight * size && outer.out == out * size &&
+           outer.residual == residual * size;
+  }
+
+  int64_t size = 1;
+  int64_t x = 0, weight = 0, out = 0, residual = 0;
+};
+
+Axis row_axis(const Operands& operands) {
+  const auto& [x, weight, out, residual] = operands;
+  return {out.rows, x.row_stride, 0, out.row_stride, residual ? residual->row_stride : 0};
+}
+
+Axis batch_axis(const Operands& operands, size_t depth) {
+  const auto& [x, weight, out, residual] = operands;
+  return {out.batch_sizes[out.batch_sizes.size() - 1 - depth], x.batch_stride(depth), weight.batch_stride(depth),
+          out.batch_stride(depth), residual ? residual->batch_stride(depth) : 0};
+}
+
+// Merges the leading dimensions into {rows, batch}, unless their strides forbid it. Rows must share one weight.
+std::optional<std::array<Axis, 2>> rows_and_batch(const Operands& operands) {
+  Axis rows = row_axis(operands), batch;
+  if (operands.out.tensor.numel() == 0) return {{Axis{0}, batch}};
+  for (size_t depth = 0; depth < operands.out.batch_sizes.size(); ++depth) {
+    const Axis next = batch_axis(operands, depth);
+    if (next.size == 1) continue;
+    Axis& open = next.weight == 0 && (batch.size == 1 || rows.size == 1) ? rows : batch;
+    if (open.size == 1) {
+      open = next;
+    } else if (open.continues_into(next)) {
+      open.size *= next.size;
+    } else if (batch.size == 1) {
+      batch = next;
+    } else {
+      return std::nullopt;
+    }
+  }
+  // The weight is read once for each matrix of the batch, so where either axis could be the rows, the longer one is.
+  const bool rows_are_contiguous = operands.x.column_stride == 1 && operands.out.column_stride == 1;
+  if (batch.weight == 0 && batch.size > rows.size && rows_are_contiguous) std::swap(rows, batch);
+  return {{rows, batch}};
+}
+
+hotgemm_matrix with_strides(const Matrices& matrices, int64_t batch_stride, int64_t row_stride) {
+  hotgemm_matrix matrix = matrices.first();
+  matrix.batch_stride = batch_stride;
+  matrix.row_stride = row_stride;
+  return matrix;
+}
+
+void copy(const Tensor& destination, const Tensor& source) {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(destination.get(), source.get(), 0));
+}
+
+std::optional<torch::stable::accelerator::DeviceGuard> make_current(Device device) {
+  if (!device.is_cuda()) return std::nullopt;
+  return std::make_optional<torch::stable::accelerator::DeviceGuard>(device.index());
+}
+
+void check(hotgemm_status status) {
+  if (status != HOTGEMM_OK) refuse(hotgemm_last_error());
+}
+
+}  // namespace
+
+Product::Product(Operands operands, const hotgemm_problem& epilogue, Flags flags)
+    : operands_(std::move(operands)), problem_(epilogue), options_(flags.options()) {
+  if (fold()) return;
+  copy_uneven_operands();
+  if (!fold()) throw std::logic_error("hotgemm: evenly spaced operands did not fold into one batch");
+}
+
+bool Product::fold() {
+  const auto axes = rows_and_batch(operands_);
+  if (!axes) return false;
+  const auto& [rows, batch] = *axes;
+  const auto& [x, weight, out, residual] = operands_;
+  problem_.batch = batch.size;
+  problem_.m = rows.size;
+  problem_.n = weight.rows;
+  problem_.k = x.columns;
+  problem_.x = with_strides(x, batch.x, rows.x);
+  problem_.weight = with_strides(weight, batch.weight, weight.row_stride);
+  problem_.out = with_strides(out, batch.out, rows.out);
+  if (residual) problem_.residual = with_strides(*residual, batch.residual, rows.residual);
+  return true;
+}
+
+void Product::copy_uneven_operands() {
+  const std::vector<int64_t> batch = operands_.out.batch_sizes.vec();
+  const auto replace_if_uneven = [&](Matrices& matrices, bool is_read) -> std::optional<Tensor> {
+    if (matrices.is_evenly_spaced(batch)) return std::nullopt;
+    Tensor original = matrices.view(batch);
+    matrices = Matrices::of(allocate(original.sizes(), original.scalar_type(), original.device()));
+    if (is_read) copy(matrices.tensor, original);
+    return original;
+  };
+  replace_if_uneven(operands_.x, true);
+  if (replace_if_uneven(operands_.weight, true)) options_.constant_weight = 0;
+  if (operands_.residual) replace_if_uneven(*operands_.residual, true);
+  uneven_out_ = replace_if_uneven(operands_.out, problem_.beta != 0);
+}
+
+void Product::run() {
+  if (problem_.m == 0) return;
+  const Tensor& out = operands_.out.tensor;
+  problem_.out.data = out.mutable_data_ptr();  // a copy-on-write tensor gets its own memory here
+  const Device device = out.device();
+  const auto guard = make_current(device);
+
+  size_t scratch_bytes = 0;
+  check(hotgemm_scratch_bytes(&problem_, &options_, &scratch_bytes));
+  // Freed on return: the allocator hands the block out again only to work that is later on the same stream.
+  std::optional<Tensor> scratch;
+  if (scratch_bytes > 0) scratch = allocate({static_cast<int64_t>(scratch_bytes)}, Dtype::Byte, device);
+  check(hotgemm_gemm(&problem_, &options_, scratch ? scratch->mutable_data_ptr() : nullptr, scratch_bytes,
+                     current_stream(device)));
+  if (uneven_out_) copy(*uneven_out_, out);
+}
+
+std::string Product::explain(const std::string& card) const {
+  const auto guard = make_current(operands_.x.tensor.device());
+  const char* json = nullptr;
+  check(hotgemm_explain(&problem_, &options_, card.empty() ? nullptr : card.c_str(), &json));
+  return json;
+}
+
+}  // namespace hotgemm::binding
