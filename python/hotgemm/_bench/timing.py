@@ -6,12 +6,14 @@ drifting clock favours none of them.
 
 import functools
 import math
+import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from statistics import median
 from typing import NamedTuple
 
 import torch
-from torch.autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from torch.profiler import ProfilerActivity, profile
 
 Call = Callable[[int], object]
@@ -105,6 +107,8 @@ def _time_replay(graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
 def _trace(graphs: Iterable[torch.cuda.CUDAGraph]) -> list[Activity]:
     """Replays each graph after a flush of L2, and returns all that ran on the GPU."""
     flushed = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each session logs its start and its end
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     with profile(activities=[ProfilerActivity.CUDA]) as session:
         for graph in graphs:
             flushed.bitwise_not_()

@@ -1,6 +1,5 @@
 """The GEMM workloads of a FlashInfer trace: definitions/**/NAME.json, each with its workloads/**/NAME.jsonl."""
 
-import glob
 from pathlib import Path
 from typing import Any
 
@@ -8,35 +7,44 @@ from . import files, spelling
 from .case import Case
 
 
-def read_folder(folder: Path) -> tuple[list[Case], list[str]]:
-    """The cases of every dense GEMM, and a note for each GEMM that is of another kind."""
+def root_of(path: Path) -> Path | None:
+    """The trace that this path is, or whose definitions or workloads it belongs to."""
+    if (path / "definitions").is_dir():
+        return path
+    path = path.absolute()
+    parts = (part for part in (path, *path.parents) if part.name in ("definitions", "workloads"))
+    return next((part.parent for part in parts if (part.parent / "definitions").is_dir()), None)
+
+
+def read(root: Path, name: str | None = None) -> tuple[list[Case], list[str]]:
+    """The cases of every dense GEMM, or of the one with this name, and a note for each GEMM that gives none."""
     cases, notes = [], []
-    for path in sorted(folder.glob("definitions/**/[!.]*.json")):
+    for path in _files(root / "definitions", ".json", name):
         definition = files.read_object(path)
         if definition.get("op_type") != "gemm":
             continue
-        if _is_dense(definition):
-            cases += read_definition(path)
+        if not _is_dense(definition):
+            notes.append(f"Left out {path.name}: it is not A[M, K] @ B[N, K].T in fp16, bf16 or fp32.")
+        elif found := _cases(path, definition, _files(root / "workloads", ".jsonl", path.stem)):
+            cases += found
         else:
-            notes.append(f"Left out {path.name}: it is not A[M, K] @ B[N, K].T in a dtype that the benchmark has.")
+            notes.append(f"Left out {path.name}: there is no workload in a workloads/{path.stem}.jsonl.")
     if not cases:
-        raise ValueError(f"{folder / 'definitions'} has no dense GEMM with a workload")
+        raise ValueError(" ".join([f"{root} has no dense GEMM{f' named {name}' if name else ''} to measure.", *notes]))
     return cases, notes
 
 
-def read_definition(path: Path) -> list[Case]:
-    definition = files.read_object(path)
-    if not _is_dense(definition):
-        raise ValueError(f"{path}: expected the definition of A[M, K] @ B[N, K].T in fp16, bf16 or fp32")
-    root = next((folder.parent for folder in path.absolute().parents if folder.name == "definitions"), None)
-    if root is None:
-        raise ValueError(f"{path}: a definition is read in its trace's definitions folder, with workloads beside it")
+def _files(folder: Path, suffix: str, name: str | None) -> list[Path]:
+    visible = folder.glob("**/[!.]*")  # archives made on macOS hide a binary twin beside each file
+    return sorted(path for path in visible if path.suffix.lower() == suffix and name in (None, path.stem))
+
+
+def _cases(path: Path, definition: dict[str, Any], listings: list[Path]) -> list[Case]:
     try:
         fixed = {name: axis["value"] for name, axis in definition["axes"].items() if "value" in axis}
     except (KeyError, AttributeError, TypeError):
         raise ValueError(f'{path}: expected "axes" with an object for each of M, N and K') from None
     dtype = spelling.dtype(definition["inputs"]["A"]["dtype"])
-    listings = root.glob(f"workloads/**/{glob.escape(path.stem)}.jsonl")
     shapes = {shape for listing in listings for shape in _shapes(listing, fixed)}
     return [Case(m, n, k, dtype) for m, n, k in sorted(shapes)]
 

@@ -44,22 +44,20 @@ def _model(config: Mapping[str, Any]) -> list[Case]:
 
 
 def _path(path: Path) -> tuple[list[Case], list[str]]:
-    if (path / "definitions").is_dir():
-        return traces.read_folder(path)
+    if not path.exists():
+        raise ValueError(f"{path} is neither a shape such as 4096x14336 nor an existing file or folder")
+    if trace := traces.root_of(path):
+        return traces.read(trace, None if path.is_dir() else path.stem)
     if path.is_dir():
         if not (path / "config.json").exists():
             raise ValueError(f"{path} has neither a model's config.json nor a trace's definitions folder")
         path /= "config.json"
-    if not path.exists():
-        raise ValueError(f"{path} is neither a shape such as 4096x14336 nor an existing file or folder")
     if path.suffix in (".safetensors", ".bin", ".gguf", ".pt"):
         raise ValueError(f"{path} holds weights; give the model's config.json")
-    content = files.read_object(path)
-    if "axes" in content:
-        if cases := traces.read_definition(path):
-            return cases, []
-        raise ValueError(f"{path}: its trace has no workloads/{path.stem}.jsonl with a workload in it")
+    config = files.read_object(path)
+    if "axes" in config:
+        raise ValueError(f"{path}: a definition is read in its trace's definitions folder, with workloads beside that")
     try:
-        return _model(content), []
+        return _model(config), []
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
