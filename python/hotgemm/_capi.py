@@ -26,6 +26,10 @@ class Matrix(ctypes.Structure):
     )
 
 
+class Quantization(ctypes.Structure):
+    _fields_ = (("format", ctypes.c_int32), ("group_size", ctypes.c_int32), ("reordered", ctypes.c_int32))
+
+
 class Problem(ctypes.Structure):
     _fields_ = (
         ("size", ctypes.c_size_t),
@@ -43,6 +47,7 @@ class Problem(ctypes.Structure):
         ("norm_gain", Matrix),
         ("norm_epsilon", ctypes.c_float),
         ("activation", ctypes.c_int32),
+        ("quantization", Quantization),
     )
 
 
