@@ -12,7 +12,7 @@ namespace hotgemm::binding {
 // python/hotgemm/_options.py sets the same bits.
 class Flags {
  public:
-  explicit Flags(int64_t bits) : bits_(bits) {}
+  explicit Flags(int64_t bits) : bits_(static_cast<uint64_t>(bits)) {}
 
   [[nodiscard]] Dtype result_dtype(const Tensor& input) const {
     return has(kFloatResult) ? Dtype::Float : input.scalar_type();
@@ -29,12 +29,12 @@ class Flags {
   }
 
  private:
-  static constexpr int64_t kPortable = 1, kBatchInvariant = 2, kConstantWeight = 4, kAllowTf32 = 8, kFloatResult = 16;
-  static constexpr int kSmLimitShift = 8;
+  static constexpr uint64_t kPortable = 1, kBatchInvariant = 2, kConstantWeight = 4, kAllowTf32 = 8, kFloatResult = 16;
+  static constexpr unsigned kSmLimitShift = 8;
 
-  [[nodiscard]] bool has(int64_t bit) const { return (bits_ & bit) != 0; }
+  [[nodiscard]] bool has(uint64_t bit) const { return (bits_ & bit) != 0; }
 
-  int64_t bits_;
+  uint64_t bits_;
 };
 
 }  // namespace hotgemm::binding

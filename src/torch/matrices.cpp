@@ -16,7 +16,7 @@ void* address(const Tensor& tensor) {
   // Only plans are made for meta tensors, and those need an address that is not null and is aligned as it would be.
   constexpr uintptr_t kAlignedBase = 512;
   return reinterpret_cast<void*>(  // NOLINT(performance-no-int-to-ptr)
-      kAlignedBase + static_cast<uintptr_t>(tensor.storage_offset()) * tensor.element_size());
+      kAlignedBase + (static_cast<uintptr_t>(tensor.storage_offset()) * tensor.element_size()));
 }
 
 }  // namespace

@@ -11,10 +11,10 @@
 
 namespace hotgemm::binding {
 
-using Device = torch::stable::Device;
 using Dtype = torch::headeronly::ScalarType;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
-using Tensor = torch::stable::Tensor;
+using torch::stable::Device;
+using torch::stable::Tensor;
 
 // A tensor with the name that the caller knows it by.
 struct Argument {
