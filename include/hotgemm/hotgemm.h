@@ -33,6 +33,22 @@ typedef enum hotgemm_activation {
   HOTGEMM_RELU2_GLU = 7 /* gated squared ReLU */
 } hotgemm_activation;
 
+typedef enum hotgemm_format {
+  HOTGEMM_DENSE = 0,
+  HOTGEMM_INT4 = 1,
+  HOTGEMM_TERNARY = 2,
+  HOTGEMM_INT8 = 3,
+  HOTGEMM_FP8 = 4,
+  HOTGEMM_FP8_BLOCK = 5
+} hotgemm_format;
+
+/* How a weight is quantized. */
+typedef struct hotgemm_quantization {
+  int32_t format;     /* a hotgemm_format */
+  int32_t group_size; /* int4: 32, 64 or 128 columns share a scale, or a whole row if 0; otherwise 0 */
+  int32_t reordered;  /* int4: the groups follow an order of the columns that is stored with the weight */
+} hotgemm_quantization;
+
 /* Element (b, i, j) is data[b * batch_stride + i * row_stride + j * column_stride]. Strides count elements and are not
  * negative. An input may repeat itself with a stride of 0. */
 typedef struct hotgemm_matrix {
@@ -56,6 +72,10 @@ typedef struct hotgemm_problem {
   hotgemm_matrix norm_gain; /* 1 by k, of x's dtype or fp32; null data for no norm */
   float norm_epsilon;
   int32_t activation; /* a hotgemm_activation */
+
+  /* Unless dense, weight.data is a packed weight, aligned to 16 bytes, and the rest of `weight` is ignored. x then has
+   * a 16-bit dtype, and batch is 1. */
+  hotgemm_quantization quantization;
 } hotgemm_problem;
 
 /* Start from HOTGEMM_OPTIONS_INIT. A null pointer in place of the options means the same. */

@@ -31,7 +31,8 @@ struct Grid {
   int threads;
   int cluster;  // consecutive blocks in a cluster
   int shared_bytes;
-  bool overlap;  // may start before the previous kernel in the stream has ended
+  bool overlap;           // may start before the previous kernel in the stream has ended
+  bool needs_l1 = false;  // otherwise shared memory gets all that it can, so that neighbouring kernels fit beside it
 };
 
 // Every kernel takes one struct by value. `call` runs it as a host function, which only the CPU tests can do.

@@ -25,7 +25,8 @@ struct Device {
 // The cards that can be planned for by name, with no GPU at hand.
 const std::vector<Device>& known_cards();
 
-// Ignores case, spaces and a leading "NVIDIA". Throws if there is no such card.
+// Ignores case, spaces, the brand and what follows the model, as in "NVIDIA H100 80GB HBM3". Throws if there is no such
+// card.
 const Device& card_named(std::string_view name);
 
 }  // namespace hotgemm

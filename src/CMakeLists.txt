@@ -1,0 +1,51 @@
+set(HOTGEMM_HOST_SOURCES
+    api/check.cpp
+    api/describe.cpp
+    api/footprint.cpp
+    api/gemm.cpp
+    launch/feed.cpp
+    launch/launch.cpp
+    launch/staging.cpp
+    plan/candidates.cpp
+    plan/catalog.cpp
+    plan/choice.cpp
+    plan/cost.cpp
+    plan/device.cpp
+    plan/plan.cpp
+    plan/planner.cpp
+    plan/shape.cpp)
+set(any_gpu_sources launch/instances/portable.cu launch/instances/staging.cu)
+set(HOTGEMM_KERNEL_SOURCES
+    launch/instances/swapped_dense.cu
+    launch/instances/wide_dense.cu
+    launch/instances/swapped_quantized.cu
+    launch/instances/wide_quantized.cu
+    launch/instances/direct.cu
+    ${any_gpu_sources})
+set(HOTGEMM_DEFINITIONS HOTGEMM_VERSION="${PROJECT_VERSION}" $<$<BOOL:${HOTGEMM_OTHER_GPUS}>:HOTGEMM_OTHER_GPUS>)
+
+add_library(hotgemm SHARED ${HOTGEMM_KERNEL_SOURCES} launch/driver.cu ${HOTGEMM_HOST_SOURCES})
+set_target_properties(hotgemm PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
+target_include_directories(
+  hotgemm
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  PRIVATE . ${PROJECT_BINARY_DIR}/include)
+target_include_directories(hotgemm SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_definitions(hotgemm PRIVATE ${HOTGEMM_DEFINITIONS}
+                                           $<$<BOOL:${HOTGEMM_BOUNDED_WAITS}>:HOTGEMM_BOUNDED_WAITS>)
+target_compile_options(
+  hotgemm PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
+                  $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills>)
+target_link_options(hotgemm PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+if(HOTGEMM_OTHER_GPUS)
+  set_source_files_properties(
+    ${any_gpu_sources} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_80,code=[sm_80,sm_100,sm_120,compute_80]")
+endif()
+
+# ptxas reports a spill or a serialized wgmma and carries on. Either costs much of a kernel's speed, so both stop us.
+set_property(TARGET hotgemm PROPERTY CUDA_COMPILER_LAUNCHER sh ${PROJECT_SOURCE_DIR}/cmake/strict_ptxas.sh
+                                     ${CMAKE_CUDA_COMPILER_LAUNCHER})
+
+list(TRANSFORM HOTGEMM_HOST_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+list(TRANSFORM HOTGEMM_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+return(PROPAGATE HOTGEMM_HOST_SOURCES HOTGEMM_KERNEL_SOURCES HOTGEMM_DEFINITIONS)

@@ -1,0 +1,37 @@
+// Everything that makes a call wrong, found before anything is launched. Each function throws `Error`.
+#pragma once
+
+#include <hotgemm/hotgemm.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "plan/error.h"
+
+namespace hotgemm {
+
+// A struct that starts with its own size, in today's form: what an older caller's lacks is zero. A newer caller's is
+// accepted as long as it uses nothing new.
+template <class Struct>
+Struct read_sized(const Struct* given, size_t least, const char* name) {
+  require(given != nullptr, name, " is null");
+  require(given->size >= least && given->size <= 4096, name, ".size must be sizeof(hotgemm_", name, "), ",
+          sizeof(Struct), ", but is ", given->size);
+  const auto* bytes = reinterpret_cast<const char*>(given);
+  const size_t known = std::min(given->size, sizeof(Struct));
+  require(std::all_of(bytes + known, bytes + given->size, [](char byte) { return byte == 0; }), name,
+          " uses fields that this version of hotgemm lacks; its size is ", given->size);
+  Struct whole{};
+  std::memcpy(&whole, given, known);
+  return whole;
+}
+
+void check_quantization(const hotgemm_quantization& quantization, int64_t k);
+
+// Sizes, dtypes, strides and options: all that planning relies on.
+void check_description(const hotgemm_problem& problem, const hotgemm_options& options);
+
+// Null, misaligned and overlapping memory, for a problem whose output is not empty.
+void check_memory(const hotgemm_problem& problem, const void* scratch, int64_t scratch_bytes);
+
+}  // namespace hotgemm

@@ -1,0 +1,79 @@
+#include "api/describe.h"
+
+#include <iomanip>
+
+#include "kernels/sizes.h"
+#include "plan/cost.h"
+#include "plan/error.h"
+
+namespace hotgemm {
+namespace {
+
+std::string json_string(std::string_view text) { return concat(std::quoted(text)); }
+
+std::string reason_for_portable(const Shape& shape, const Device& device) {
+  if (!device.is_hopper()) return "only the portable family runs on this card";
+  if (shape.portable) return "the portable family was asked for";
+  return "only the portable family takes this shape";
+}
+
+std::string why(const Plan& plan, const Shape& shape, const Device& device) {
+  std::string text = concat("limited by ", cost_of(plan, shape, device).bound);
+  if (!suits_hopper_kernels(shape, device)) text += "; " + reason_for_portable(shape, device);
+  if (plan.split > 1)
+    text += concat("; ", plan.units * plan.share(), " tiles alone would not fill ", device.sms, " SMs evenly");
+  if (shape.batch_invariant) text += "; K is divided alike for every M";
+  if (plan.scratch.prepared_x) text += "; a small kernel norms, reorders or quantizes x first";
+  if (shape.format == Format::kF32) {
+    text += "; each fp32 value is split into three bf16 terms first";
+  } else if (plan.scratch.packed_x || plan.scratch.packed_weight) {
+    text += "; an operand's strides or alignment call for a copy";
+  }
+  return text;
+}
+
+std::string describe_as(const std::string& text, const std::string& kernel, std::string_view family, int tokens,
+                        const Plan& plan, const Device& device, const std::string& reason) {
+  std::vector<std::string> packs;
+  if (plan.scratch.packed_x || plan.scratch.prepared_x) packs.emplace_back("x");
+  if (plan.scratch.packed_weight) packs.emplace_back("weight");
+  // clang-format off
+  return concat(
+      R"({"plan": )", json_string(text), R"(, "kernel": )", json_string(kernel), R"(, "family": )", json_string(family),
+      R"(, "tile": [)", plan.rows, ", ", tokens, R"(], "split": )", plan.split,
+      R"(, "share": [)", plan.share_x, ", ", plan.share_weight, R"(], "stages": )", plan.stages,
+      R"(, "blocks": )", plan.blocks, R"(, "threads": )", plan.threads, R"(, "cluster": )", plan.cluster(),
+      R"(, "shared_bytes": )", plan.shared_bytes, R"(, "scratch_bytes": )", plan.scratch.bytes,
+      R"(, "packs": )", json_array(packs, json_string), R"(, "predicted_us": )", plan.predicted_us,
+      R"(, "card": )", json_string(device.name), R"(, "why": )", json_string(reason), "}");
+  // clang-format on
+}
+
+}  // namespace
+
+std::string describe(const Plan& plan, const Shape& shape, const Device& device) {
+  const KernelInfo& kernel = plan.info();
+  Plan shown = plan;
+  if (kernel.family == Family::kPortable) shown.stages = portable_shape(shape.format, plan.rows, kernel.tokens).stages;
+  return describe_as(to_text(plan), name_of(kernel), name_of(kernel.family), kernel.tokens, shown, device,
+                     why(plan, shape, device));
+}
+
+std::string describe_empty(const Device& device) {
+  return describe_as("none", "none", "none", 0, Plan{}, device, "the output is empty");
+}
+
+std::string describe_build() {
+  const std::vector<std::string_view> architectures{"sm_90a",
+#ifdef HOTGEMM_OTHER_GPUS
+                                                    "sm_80", "sm_100", "sm_120", "compute_80"
+#endif
+  };
+  return concat(R"({"version": ")", HOTGEMM_VERSION, R"(", "cuda": ")", CUDA_VERSION / 1000, '.',
+                CUDA_VERSION % 1000 / 10, R"(", "architectures": )", json_array(architectures, json_string),
+                R"(, "cards": )", json_array(known_cards(), [](const Device& card) { return json_string(card.name); }),
+                R"(, "kernels": )",
+                json_array(kCatalog, [](const KernelInfo& kernel) { return json_string(name_of(kernel)); }), "}");
+}
+
+}  // namespace hotgemm

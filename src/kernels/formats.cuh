@@ -1,0 +1,105 @@
+// What the tensor cores multiply in each format, and how narrow codes become that.
+#pragma once
+
+#include <hotgemm/ptx.cuh>
+
+#include "kernels/format.h"
+#include "kernels/packed_layout.h"
+
+namespace hotgemm {
+
+template <Format kFormat>
+struct Codec;
+
+template <class T>
+struct Undecoded {
+  using Operand = T;
+  static constexpr float kUnit = 1;  // what a sum of 1 is worth
+};
+
+// clang-format off
+template <> struct Codec<Format::kF16> : Undecoded<f16> {};
+template <> struct Codec<Format::kBf16> : Undecoded<bf16> {};
+template <> struct Codec<Format::kTf32> : Undecoded<tf32> {};
+template <> struct Codec<Format::kF32> : Undecoded<bf16> {};
+template <> struct Codec<Format::kInt8> : Undecoded<int8_t> {};
+template <> struct Codec<Format::kFp8> : Undecoded<e4m3> {};
+template <> struct Codec<Format::kFp8Block> : Undecoded<e4m3> {};
+// clang-format on
+
+// Slabs i and j of an fp32 value's three bf16 terms multiply to a product of order i + j, which is worth this much.
+HOTGEMM_CONSTEXPR float worth_of_order(int order) { return 1.0F / static_cast<float>(1 << 8 * order); }
+
+// A code becomes a float by being planted in the mantissa of a power of two whose last place there is worth 1.
+template <class T>
+class Int4 {
+ public:
+  using Operand = T;
+  static constexpr float kUnit = 1;
+
+  Int4() = default;
+  explicit HOTGEMM_DEVICE Int4(uint32_t entry) {
+    const float scale = ptx::float_of(entry & ~kZeroPointMask);
+    scale_ = ptx::round_pair<T>(scale, scale);
+    low_offset_ = (entry & kZeroPointMask) * kBoth + (kLowBase | kSigns);
+    high_offset_ = (entry & kZeroPointMask) * (kBoth << 4) + (kHighBase | kSigns);
+  }
+
+  [[nodiscard]] HOTGEMM_DEVICE uint4 decode(uint32_t word) const {
+    return {low(word), high(word), low(word >> 8), high(word >> 8)};
+  }
+
+ private:
+  static constexpr bool kHalf = std::is_same_v<T, f16>;
+  static constexpr uint32_t kBoth = 0x10001, kSigns = 0x8000 * kBoth;
+  static constexpr uint32_t kOne = (kHalf ? 0x3C00 : 0x3F80) * kBoth;
+  static constexpr uint32_t kLowBase = (kHalf ? 0x6400 : 0x4300) * kBoth;  // 1024, or 128
+  static constexpr uint32_t kHighBase = 0x5400 * kBoth;                    // 64: only fp16 has room for a second code
+
+  [[nodiscard]] HOTGEMM_DEVICE uint32_t scaled(uint32_t planted, uint32_t offset) const {
+    return ptx::fma_pair<T>(ptx::fma_pair<T>(planted, kOne, offset), scale_, kSigns);
+  }
+  [[nodiscard]] HOTGEMM_DEVICE uint32_t low(uint32_t word) const {
+    return scaled(ptx::mask_or(word, 0x0F * kBoth, kLowBase), low_offset_);
+  }
+  [[nodiscard]] HOTGEMM_DEVICE uint32_t high(uint32_t word) const {
+    return kHalf ? scaled(ptx::mask_or(word, 0xF0 * kBoth, kHighBase), high_offset_) : low(word >> 4);
+  }
+
+  uint32_t scale_ = 0, low_offset_ = 0, high_offset_ = 0;
+};
+
+// clang-format off
+template <> struct Codec<Format::kInt4F16> : Int4<f16> { using Int4::Int4; };
+template <> struct Codec<Format::kInt4Bf16> : Int4<bf16> { using Int4::Int4; };
+// clang-format on
+
+// A code in the top two bits of a byte is an int8 of 64 times its value, sign included.
+template <>
+struct Codec<Format::kTernary> {
+  using Operand = int8_t;
+  static constexpr float kUnit = 1.0F / 64;
+
+  [[nodiscard]] static HOTGEMM_DEVICE uint4 decode(uint32_t word) {
+    constexpr uint32_t kTops = 0xC0C0C0C0;
+    return {word << 6 & kTops, word << 4 & kTops, word << 2 & kTops, word & kTops};
+  }
+};
+
+// The A fragments of two mmas, from one word of a lane's upper row and one of its lower row.
+template <class C>
+HOTGEMM_DEVICE void decode_fragments(uint4* fragments, const C (&rows)[2], uint32_t upper_word, uint32_t lower_word) {
+  const uint4 upper = rows[0].decode(upper_word);
+  const uint4 lower = rows[1].decode(lower_word);
+  fragments[0] = {upper.x, lower.x, upper.y, lower.y};
+  fragments[1] = {upper.z, lower.z, upper.w, lower.w};
+}
+
+// The sums of one octet, in the units of the product.
+template <Format kFormat, class S>
+HOTGEMM_DEVICE float4 to_floats(const S (&octet)[4]) {
+  const auto convert = [](S sum) { return static_cast<float>(sum) * Codec<kFormat>::kUnit; };
+  return {convert(octet[0]), convert(octet[1]), convert(octet[2]), convert(octet[3])};
+}
+
+}  // namespace hotgemm

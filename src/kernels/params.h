@@ -1,0 +1,135 @@
+// What the host hands to each kernel. A "row" is a row of the weight, and a "token" a row of x and of the output.
+#pragma once
+
+#include <hotgemm/hotgemm.h>
+
+#include "kernels/format.h"
+#include "kernels/tile_order.h"
+
+namespace hotgemm {
+
+using Matrix = hotgemm_matrix;
+
+HOTGEMM_CONSTEXPR int bytes_of(int dtype) { return dtype == HOTGEMM_F32 ? 4 : 2; }
+HOTGEMM_CONSTEXPR bool is_gated(int activation) { return activation >= HOTGEMM_SWIGLU; }
+
+// The weight's rows as tiles see them. Under a gated activation its two halves are interleaved, so that each gate lies
+// beside the value that it multiplies.
+struct Rows {
+  int count;
+  bool gated;
+
+  // Rows past the end stand for the last one.
+  [[nodiscard]] HOTGEMM_CONSTEXPR int in_weight(int row) const {
+    row = lesser(row, count - 1);
+    return gated ? row % 2 * (count / 2) + row / 2 : row;
+  }
+};
+
+// out = activation(alpha * token_scale * row_scale * sum + bias) + beta * addend. Absent parts have null data.
+struct Epilogue {
+  Matrix out, addend, bias;
+  const float* row_scales;
+  const float* token_scales;  // padded to an even count
+  float alpha, beta;
+  Rows rows;
+  int tokens;
+  int activation;
+  bool paired;  // two neighbouring columns of out can be stored as one word
+};
+
+// Scales that change along K.
+struct InnerScales {
+  const void* weight;  // as in packed_layout.h
+  const float* x;      // [step][token]
+  int weight_pitch, x_pitch;
+  int groups_per_step;  // int4: 1, 2 or 4, or 0 for one group a row
+};
+
+// How one loader warp walks its tensor map. Each step takes `boxes` boxes, which lie side by side in the innermost
+// dimension.
+struct Stream {
+  int offset;  // of its first box within a step's shared memory
+  int boxes, box_bytes, box_distance;
+  int landing_bytes;  // of a step: fewer than the boxes take up, where the operand is smaller than a tile
+  int inner_step, middle_step;
+  int early_stages;    // may be loaded before the previous kernel has ended
+  int prefetch_steps;  // after those, pulled into L2 meanwhile
+  uint8_t axis;        // the dimension that the tile's position goes into
+  bool follows_tokens, halved, batched, multicast, read_once;
+};
+
+enum StreamIndex : uint8_t { kWeightStream, kXStream, kScaleStream, kStreams };
+
+// The ring of the kernels that use TMA. A stage holds `depth` steps.
+struct Feed {
+  int steps, stages, depth, step_bytes;
+  int share;  // blocks that multicast to each other
+  Stream streams[kStreams];
+  InnerScales scales;
+};
+
+// Blocks of a cluster are numbered member * split + slice: members share an operand, and slices divide K.
+struct SwappedParams {
+  Divisor cluster, split, row_groups;
+  int ways;          // warpgroups on the same rows, which take turns along K
+  int inbox_offset;  // from the start of the ring; 0 means that the inbox reuses it
+  TileOrder order;
+  Feed feed;
+  Epilogue epilogue;
+  CUtensorMap maps[kStreams];
+};
+
+struct WideParams {
+  Divisor cluster;
+  bool stores_by_tma;
+  TileOrder order;
+  Feed feed;
+  Epilogue epilogue;
+  CUtensorMap maps[kStreams];
+  CUtensorMap out_map;
+};
+
+// An operand that threads read for themselves. Strides are in bytes.
+struct Operand {
+  const uint8_t* data;
+  int64_t batch_stride, row_stride, column_stride, row_bytes;
+  bool regular;  // rows are contiguous, and aligned to 16 bytes
+};
+
+struct DirectParams {
+  Operand weight, x;
+  Divisor split;
+  bool constant_weight;
+  TileOrder order;
+  Epilogue epilogue;
+};
+
+struct PortableParams {
+  Operand weight, x;
+  int steps;
+  InnerScales scales;
+  TileOrder order;
+  Epilogue epilogue;
+};
+
+struct PackParams {
+  Matrix from;
+  uint8_t* to;  // [batch][row] of `row_bytes`
+  int64_t row_bytes;
+  int rows, k, tiles;
+  Divisor row_tiles, k_tiles;
+};
+
+struct PrepareParams {
+  Matrix x, gain;
+  const int* order;
+  uint8_t* to;  // [batch][token] of `row_bytes`
+  float* scales;
+  int64_t row_bytes;
+  Divisor tokens;  // in one matrix of the batch
+  int all_tokens, k, scale_pitch;
+  float epsilon;
+};
+
+}  // namespace hotgemm

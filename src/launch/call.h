@@ -1,0 +1,43 @@
+// One product on its way to the GPU.
+#pragma once
+
+#include "kernels/params.h"
+#include "launch/driver.h"
+#include "plan/plan.h"
+
+namespace hotgemm {
+
+struct Call {
+  const hotgemm_problem& problem;
+  const Shape& shape;
+  const Plan& plan;
+  const Device& device;
+  bool constant_weight;
+  uint8_t* scratch;
+  void* stream;
+
+  [[nodiscard]] bool limited() const { return usable_sms(shape, device) < device.sms; }
+
+  // Kernels that overlap could together take more SMs than a limit allows.
+  [[nodiscard]] bool overlaps() const { return device.is_hopper() && !limited(); }
+};
+
+// The operands as the product's kernel finds them: the caller's own, or copies in scratch.
+struct Operands {
+  Operand weight, x;
+  InnerScales inner_scales;
+  const float* row_scales;
+  const float* token_scales;
+};
+
+// Enqueues the kernels that make the copies, if the plan has any.
+Operands stage_operands(const Call& call);
+
+// Describes the ring and its loaders, and encodes their tensor maps.
+Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[kStreams]);
+CUtensorMap make_out_map(const Call& call);
+
+// Enqueues everything.
+void launch(const Call& call);
+
+}  // namespace hotgemm

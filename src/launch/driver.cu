@@ -1,0 +1,131 @@
+#include <cudaTypedefs.h>
+#include <cuda_runtime.h>
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "launch/driver.h"
+#include "plan/error.h"
+
+namespace hotgemm::driver {
+namespace {
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  if (status == cudaErrorInsufficientDriver) {
+    throw Error(HOTGEMM_UNSUPPORTED_DEVICE, "found no NVIDIA driver for CUDA 13: hotgemm needs version 580 or later");
+  }
+  const bool unsupported = status == cudaErrorNoDevice || status == cudaErrorNoKernelImageForDevice;
+  throw Error(unsupported ? HOTGEMM_UNSUPPORTED_DEVICE : HOTGEMM_RUNTIME_ERROR,
+              concat("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
+}
+
+__global__ void occupancy_probe() {}
+
+int resident_clusters(int size, int shared_bytes) {
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+  const cudaLaunchConfig_t config{dim3(size), dim3(128), static_cast<size_t>(shared_bytes), nullptr, &cluster, 1};
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, occupancy_probe, &config), "counting clusters");
+  return clusters;
+}
+
+Device describe(int index) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, index), "describing the device");
+    return value;
+  };
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "describing the device");
+  Device device{properties.name, 10 * properties.major + properties.minor, properties.multiProcessorCount,
+                static_cast<int>(properties.sharedMemPerBlockOptin)};
+  device.dram_bytes_per_us = 2e-3 * attribute(cudaDevAttrMemoryClockRate) * properties.memoryBusWidth / 8;
+  if (device.dram_bytes_per_us <= 0) device.dram_bytes_per_us = 1e6;  // some integrated GPUs report no clock
+  device.clusters[1] = device.sms;
+  if (device.is_hopper()) {
+    check(cudaFuncSetAttribute(occupancy_probe, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
+          "counting clusters");
+    for (int size = 2; size <= kMaxCluster; ++size)
+      device.clusters[size] = resident_clusters(size, device.shared_bytes);
+  }
+  return device;
+}
+
+// What a thread has learnt about one device. Being the thread's own, it needs no lock.
+struct Known {
+  Device device;
+  std::set<void*> configured_kernels;
+};
+
+thread_local Known* current = nullptr;
+
+void configure_once(void* kernel, const Grid& grid) {
+  if (current->configured_kernels.count(kernel) != 0) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, current->device.shared_bytes),
+        "loading a kernel");
+  if (!grid.needs_l1) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+          "loading a kernel");
+  }
+  current->configured_kernels.insert(kernel);
+}
+
+}  // namespace
+
+const Device& current_device() {
+  thread_local std::map<int, Known> known;
+  int index = 0;
+  check(cudaGetDevice(&index), "looking for a GPU");
+  auto found = known.find(index);
+  if (found == known.end()) {
+    check(cudaSetDevice(index), "selecting the device");
+    found = known.emplace(index, Known{describe(index), {}}).first;
+  }
+  current = &found->second;
+  return current->device;
+}
+
+CUtensorMap tensor_map(const TensorLayout& layout) {
+  // Looked up rather than linked, so that the library loads on a machine with no driver.
+  static const auto encode = [] {
+    void* entry = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
+          "looking for cuTensorMapEncodeTiled");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
+  }();
+  constexpr std::array<uint32_t, 3> kEveryElement{1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, layout.type, 3, const_cast<void*>(layout.data), layout.sizes.data(), layout.pitches.data(),
+             layout.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, layout.swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) throw Error(HOTGEMM_RUNTIME_ERROR, concat("cuTensorMapEncodeTiled gave error ", status));
+  return map;
+}
+
+void launch(const Kernel& kernel, const void* params, const Grid& grid, void* stream) {
+  configure_once(kernel.entry, grid);
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{dim3(grid.blocks),
+                            dim3(grid.threads),
+                            static_cast<size_t>(grid.shared_bytes),
+                            static_cast<cudaStream_t>(stream),
+                            attributes.data(),
+                            0};
+  if (grid.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.overlap) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  void* arguments = const_cast<void*>(params);
+  check(cudaLaunchKernelExC(&config, kernel.entry, &arguments), "launching a kernel");
+}
+
+}  // namespace hotgemm::driver

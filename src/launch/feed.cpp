@@ -1,0 +1,139 @@
+#include <algorithm>
+
+#include "kernels/sizes.h"
+#include "launch/call.h"
+
+namespace hotgemm {
+namespace {
+
+// A loader's tensor, and its way through it.
+struct Source {
+  driver::TensorLayout tensor;
+  Stream stream;
+};
+
+struct ElementType {
+  CUtensorMapDataType type;
+  int bytes;
+};
+
+// TMA only moves the bits, except that it rounds fp32 to TF32.
+ElementType element_type(Format format, bool is_weight) {
+  if (format == Format::kTf32) return {CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, 4};
+  if (is_quantized(format) && (is_weight || !is_int4(format))) return {CU_TENSOR_MAP_DATA_TYPE_UINT8, 1};
+  return {CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2};
+}
+
+// TMA checks the pitch of a dimension even where it has one entry.
+driver::TensorLayout tensor(CUtensorMapDataType type, const void* data, std::array<int64_t, 3> sizes,
+                            std::array<int64_t, 2> pitches, std::array<int, 3> box, CUtensorMapSwizzle swizzle) {
+  driver::TensorLayout layout{type, data, {}, {}, {}, swizzle};
+  for (int i = 0; i < 3; ++i) {
+    layout.sizes.at(i) = sizes.at(i);
+    layout.box.at(i) = box.at(i);
+  }
+  layout.pitches[0] = sizes[1] > 1 ? pitches[0] : round_up(4 * sizes[0], 16);
+  layout.pitches[1] = sizes[2] > 1 ? pitches[1] : layout.pitches[0];
+  return layout;
+}
+
+Source operand_source(const Call& call, const Operand& operand, bool is_weight) {
+  const Shape& shape = call.shape;
+  const Geometry step = geometry(shape.format);
+  const auto [type, element_bytes] = element_type(shape.format, is_weight);
+  const int rows = is_weight ? shape.n : shape.m;
+  const int tile_rows = is_weight ? call.plan.rows : call.plan.info().tokens;
+
+  Source source{};
+  Stream& stream = source.stream;
+  stream.offset = is_weight ? 0 : call.plan.rows * step.weight_bytes();
+  stream.follows_tokens = !is_weight;
+  stream.batched = operand.batch_stride != 0;
+  stream.multicast = (is_weight ? call.plan.share_weight : call.plan.share_x) > 1;
+  stream.read_once = (call.plan.read_once & (is_weight ? 1 : 2)) != 0;
+  const int batch = stream.batched ? shape.batch : 1;
+
+  if (!operand.regular) {  // MN-major
+    source.tensor = tensor(type, operand.data, {rows, shape.k, batch}, {operand.column_stride, operand.batch_stride},
+                           {64, 64, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
+    stream.boxes = tile_rows / 64;
+    stream.box_bytes = 64 * 128;
+    stream.box_distance = stream.middle_step = 64;
+    stream.landing_bytes = stream.boxes * stream.box_bytes;
+    return source;
+  }
+
+  // Rows that TMA would only fill with zeros are slow, so the box leaves them out. Their results are never stored.
+  const int box_rows = std::min(tile_rows, rows);
+  const int row_bytes = is_weight ? step.weight_row_bytes : 128;
+  const int64_t length = operand.row_bytes / element_bytes;
+  const CUtensorMapSwizzle swizzle = row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  stream.boxes = is_weight ? step.weight_slabs : step.x_slabs;
+  stream.box_bytes = tile_rows * row_bytes;
+  stream.box_distance = row_bytes / element_bytes;
+  stream.inner_step = stream.boxes * stream.box_distance;
+  stream.landing_bytes = stream.boxes * box_rows * row_bytes;
+  stream.halved = is_weight && shape.gated;
+  stream.axis = stream.halved ? 2 : 1;
+  source.tensor =
+      stream.halved
+          ? tensor(type, operand.data, {length, 2, rows / 2}, {rows / 2 * operand.row_stride, operand.row_stride},
+                   {stream.box_distance, 2, box_rows / 2}, swizzle)
+          : tensor(type, operand.data, {length, rows, batch}, {operand.row_stride, operand.batch_stride},
+                   {stream.box_distance, box_rows, 1}, swizzle);
+  return source;
+}
+
+// int4's [group][row] for the weight, in one box for each half of a gated one, or fp8's [step][token] for x.
+Source scale_source(const Call& call, const InnerScales& scales) {
+  const Shape& shape = call.shape;
+  const Geometry step = geometry(shape.format);
+  const int tokens = call.plan.info().tokens;
+  const bool of_weight = is_int4(shape.format);
+
+  Source source{};
+  Stream& stream = source.stream;
+  stream.offset = call.plan.rows * step.weight_bytes() + tokens * step.x_bytes();
+  stream.follows_tokens = !of_weight;
+  stream.halved = of_weight && shape.gated;
+  stream.read_once = of_weight && (call.plan.read_once & 1) != 0;
+  stream.middle_step = of_weight ? scales.groups_per_step : 1;
+  stream.boxes = stream.halved ? 2 : 1;
+  stream.box_distance = shape.n / 2;
+  const std::array<int, 3> box{of_weight ? call.plan.rows / stream.boxes : tokens, std::max(stream.middle_step, 1), 1};
+  stream.box_bytes = box[0] * box[1] * 4;
+  stream.landing_bytes = stream.boxes * stream.box_bytes;
+  source.tensor =
+      tensor(CU_TENSOR_MAP_DATA_TYPE_UINT32, of_weight ? scales.weight : scales.x,
+             {of_weight ? shape.n : shape.m, std::max(shape.steps() * stream.middle_step, 1), 1},
+             {int64_t{4} * (of_weight ? scales.weight_pitch : scales.x_pitch), 0}, box, CU_TENSOR_MAP_SWIZZLE_NONE);
+  return source;
+}
+
+}  // namespace
+
+Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[kStreams]) {
+  const Plan& plan = call.plan;
+  Feed feed{call.shape.steps(), plan.stages, plan.depth, plan.step_bytes, plan.share(), {}, operands.inner_scales};
+  const auto add = [&](StreamIndex index, Source source) {
+    if (!source.stream.follows_tokens) {
+      source.stream.early_stages = call.constant_weight ? plan.stages : 0;
+      source.stream.prefetch_steps = plan.scratch.packed_weight ? 0 : plan.prefetch;
+    }
+    feed.streams[index] = source.stream;
+    maps[index] = driver::tensor_map(source.tensor);
+  };
+  add(kWeightStream, operand_source(call, operands.weight, true));
+  add(kXStream, operand_source(call, operands.x, false));
+  if (has_inner_scales(call.shape.format)) add(kScaleStream, scale_source(call, operands.inner_scales));
+  return feed;
+}
+
+CUtensorMap make_out_map(const Call& call) {
+  const Matrix& out = call.problem.out;
+  return driver::tensor_map(
+      tensor(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, out.data, {call.shape.n, call.shape.m, call.shape.batch},
+             {2 * out.row_stride, 2 * out.batch_stride}, {kGroupRows, 16, 1}, CU_TENSOR_MAP_SWIZZLE_128B));
+}
+
+}  // namespace hotgemm

@@ -1,0 +1,17 @@
+#include "kernels/wide.cuh"
+#include "launch/instances.h"
+
+namespace hotgemm {
+
+driver::Kernel wide_dense_kernel(int index) {
+  return look_up<WideParams>(index, [](auto entry) {
+    using E = decltype(entry);
+    if constexpr (E::kFamily == Family::kWide && !is_quantized(E::kFormat)) {
+      return &wide<E::kFormat, E::kRows, E::kTokens>;
+    } else {
+      return nullptr;
+    }
+  });
+}
+
+}  // namespace hotgemm

@@ -1,0 +1,114 @@
+#include <algorithm>
+
+#include "kernels/packed_layout.h"
+#include "kernels/sizes.h"
+#include "launch/call.h"
+#include "launch/kernels.h"
+
+namespace hotgemm {
+namespace {
+
+// These kernels loop over their work, so any number of blocks will do.
+driver::Grid looping_grid(const Call& call, int units, int threads, int shared_bytes) {
+  return {call.limited() ? std::min(units, call.shape.sm_limit) : units, threads, 1, shared_bytes, call.overlaps()};
+}
+
+Operand in_place(const Matrix& matrix, const Shape& shape, bool batched, Layout layout) {
+  const int bytes = bytes_of(matrix.dtype);
+  return {static_cast<const uint8_t*>(matrix.data),
+          batched ? matrix.batch_stride * bytes : 0,
+          matrix.row_stride * bytes,
+          matrix.column_stride * bytes,
+          int64_t{shape.k} * bytes,
+          layout == Layout::kKMajor};
+}
+
+Operand in_scratch(const Call& call, const Region& region, int rows, bool batched) {
+  return {
+      call.scratch + region.offset, batched ? rows * region.row_bytes : 0, region.row_bytes, 0, region.row_bytes, true};
+}
+
+Operand pack(const Call& call, const Matrix& from, int rows, bool batched, const Region& to) {
+  const int row_tiles = ceil_div(rows, kPackTile);
+  const int k_tiles = ceil_div(call.shape.k, kPackTile);
+  const PackParams params{from,
+                          call.scratch + to.offset,
+                          to.row_bytes,
+                          rows,
+                          call.shape.k,
+                          (batched ? call.shape.batch : 1) * row_tiles * k_tiles,
+                          Divisor(row_tiles),
+                          Divisor(k_tiles)};
+  driver::launch(pack_kernel(call.shape.format), &params,
+                 looping_grid(call, params.tiles, kPackThreads, kPackTile * (kPackTile + 1) * 4), call.stream);
+  return in_scratch(call, to, rows, batched);
+}
+
+void prepare(const Call& call, const int* order) {
+  const hotgemm_problem& problem = call.problem;
+  const Scratch& scratch = call.plan.scratch;
+  const PrepareParams params{problem.x,
+                             problem.norm_gain,
+                             order,
+                             call.scratch + scratch.prepared_x.offset,
+                             reinterpret_cast<float*>(call.scratch + scratch.x_scales.offset),
+                             scratch.prepared_x.row_bytes,
+                             Divisor(call.shape.m),
+                             call.shape.m * (call.shape.x_batched ? call.shape.batch : 1),
+                             call.shape.k,
+                             static_cast<int>(scratch.x_scales.row_bytes / 4),
+                             problem.norm_epsilon};
+  const Matrix& gain = problem.norm_gain;
+  const bool regular_gain =
+      gain.data == nullptr || (gain.dtype == problem.x.dtype && layout_of(gain, 1, 1, problem.k) == Layout::kKMajor);
+  const bool regular = regular_gain && order == nullptr && problem.x.dtype != HOTGEMM_F32 && problem.k % 8 == 0 &&
+                       layout_of(problem.x, problem.batch, problem.m, problem.k) == Layout::kKMajor;
+  // The thread count fixes the order of the norm's sum, so it follows from K alone.
+  const int threads = std::min(round_up(ceil_div(call.shape.k, 16), kWarpThreads), kPrepareMaxThreads);
+  driver::launch(prepare_kernel(geometry(call.shape.format).activations, regular ? problem.x.dtype : 0), &params,
+                 looping_grid(call, params.all_tokens, threads, 8 * kPrepareMaxThreads / kWarpThreads), call.stream);
+}
+
+// Fills in what lies in a packed weight, and returns its order of K if it has one.
+const int* find_packed_parts(const Call& call, Operands& operands) {
+  const hotgemm_quantization& how = call.problem.quantization;
+  const Shape& shape = call.shape;
+  const PackedLayout layout = packed_layout(shape.format, shape.n, shape.k, how.group_size, how.reordered != 0);
+  const auto* packed = static_cast<const uint8_t*>(call.problem.weight.data);
+  const Region& x_scales = call.plan.scratch.x_scales;
+  operands.weight = {packed, 0, layout.row_bytes, 0, layout.row_bytes, true};
+  operands.row_scales = reinterpret_cast<const float*>(packed + layout.scales_offset);
+  operands.token_scales = reinterpret_cast<const float*>(call.scratch + x_scales.offset);
+  operands.inner_scales = {operands.row_scales, operands.token_scales, static_cast<int>(layout.scale_pitch),
+                           static_cast<int>(x_scales.row_bytes / 4), shape.groups_per_step};
+  return how.reordered != 0 ? reinterpret_cast<const int*>(packed + layout.order_offset) : nullptr;
+}
+
+}  // namespace
+
+Operands stage_operands(const Call& call) {
+  const Shape& shape = call.shape;
+  const Scratch& scratch = call.plan.scratch;
+  Operands operands{};
+  const int* order = nullptr;
+  if (is_quantized(shape.format)) {
+    order = find_packed_parts(call, operands);
+  } else if (scratch.packed_weight) {
+    operands.weight = pack(call, call.problem.weight, shape.n, shape.weight_batched, scratch.packed_weight);
+  } else {
+    operands.weight = in_place(call.problem.weight, shape, shape.weight_batched, shape.weight_layout);
+  }
+
+  Matrix x = call.problem.x;
+  operands.x = in_place(x, shape, shape.x_batched, shape.x_layout);
+  if (scratch.prepared_x) {
+    prepare(call, order);
+    operands.x = in_scratch(call, scratch.prepared_x, shape.m, shape.x_batched);
+    const int64_t pitch = scratch.prepared_x.row_bytes / bytes_of(x.dtype);
+    x = {call.scratch + scratch.prepared_x.offset, x.dtype, shape.m * pitch, pitch, 1};
+  }
+  if (scratch.packed_x) operands.x = pack(call, x, shape.m, shape.x_batched, scratch.packed_x);
+  return operands;
+}
+
+}  // namespace hotgemm

@@ -1,0 +1,34 @@
+// The decisions that make a plan. All else follows from them.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "plan/catalog.h"
+
+namespace hotgemm {
+
+struct Choice {
+  int kernel = 0;        // in kCatalog
+  int rows = 0;          // of a tile
+  int split = 1;         // blocks that divide a tile's K
+  int ways = 1;          // warps (direct) or warpgroups (swapped) that divide a block's K
+  int share_x = 1;       // blocks on neighbouring rows that multicast x
+  int share_weight = 1;  // blocks on neighbouring tokens that multicast the weight
+  int stages = 0;
+  int depth = 1;      // steps in a stage
+  int band = 1;       // see tile_order.h
+  int prefetch = 0;   // steps of the weight that go to L2 while the previous kernel ends
+  int read_once = 0;  // which operands leave L2 first: 1 for the weight, plus 2 for x
+  int gather = 0;     // portable: read an operand where it is, however it lies, rather than pack it
+
+  [[nodiscard]] const KernelInfo& info() const { return kCatalog[kernel]; }
+  [[nodiscard]] int share() const { return share_x * share_weight; }
+  [[nodiscard]] int cluster() const { return split * share(); }
+};
+
+// Such as "swapped_f16_16 rows=64 split=2 stages=5 depth=2". Fields at their defaults are left out.
+std::string to_text(const Choice& choice);
+Choice choice_from_text(std::string_view text);
+
+}  // namespace hotgemm

@@ -1,0 +1,157 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "kernels/packed_layout.h"
+#include "kernels/sizes.h"
+
+namespace hotgemm {
+namespace {
+
+bool must_pack(const Choice& choice, const Shape& shape, bool is_weight) {
+  const KernelInfo& kernel = choice.info();
+  const Layout layout = is_weight ? shape.weight_layout : shape.x_layout;
+  if (shape.format == Format::kF32) return true;
+  if (layout == Layout::kKMajor) return false;
+  if (kernel.family == Family::kPortable) return choice.gather == 0 || is_quantized(shape.format);
+  if (layout == Layout::kIrregular || !is_16_bit(shape.format) || kernel.family == Family::kDirect) return true;
+  return is_weight ? shape.gated : kernel.tokens % 64 != 0;
+}
+
+Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
+  Scratch scratch;
+  const auto take = [&](int64_t rows, int64_t row_bytes) {
+    const Region region{scratch.bytes, row_bytes, rows * row_bytes};
+    scratch.bytes += round_up(region.bytes, 256);
+    return region;
+  };
+  const Geometry step = geometry(shape.format);
+  const bool fp32 = shape.format == Format::kF32 || shape.format == Format::kTf32;
+  const int64_t tokens = int64_t{shape.m} * (shape.x_batched ? shape.batch : 1);
+  if (shape.prepared) {
+    const int bytes = step.activations != Activations::kUnchanged ? 1 : (fp32 ? 4 : 2);
+    scratch.prepared_x = take(tokens, round_up(int64_t{shape.k}, kScaleBlock) * bytes);
+  }
+  if (step.activations != Activations::kUnchanged) {
+    scratch.x_scales = take(step.activations == Activations::kFp8Block ? shape.steps() : 1, round_up(tokens, 4) * 4);
+  }
+  const int64_t packed_row = round_up(int64_t{shape.k}, kPackTile) * step.x_bytes() / step.step_k;
+  if (must_pack(choice, shape, false)) scratch.packed_x = take(tokens, packed_row);
+  if (must_pack(choice, shape, true)) {
+    scratch.packed_weight = take(int64_t{shape.n} * (shape.weight_batched ? shape.batch : 1), packed_row);
+  }
+  return scratch;
+}
+
+const char* complete_direct(Plan& plan, const Shape& shape) {
+  const KernelInfo& kernel = plan.info();
+  if (plan.ways < 4 || plan.ways > kDirectMaxWarps) return "direct needs 4 to 16 ways";
+  if (plan.share() > 1) return "direct shares no operand";
+  if (shape.k % 8 != 0 || shape.k > (1 << 30)) return "direct needs K in whole runs of 8, up to 2^30";
+  plan.threads = plan.ways * kWarpThreads;
+  plan.shared_bytes = kHeaderBytes + plan.ways * plan.rows * kernel.tokens * 4 +
+                      ceil_div(kernel.tokens / 8, plan.split) * plan.split * kPatchBytes;
+  return nullptr;
+}
+
+const char* complete_swapped(Plan& plan, const Shape& shape) {
+  const int groups = plan.rows / kGroupRows * plan.ways;
+  if (plan.rows % kGroupRows != 0 || groups > swapped_max_groups(shape.format, plan.info().tokens)) {
+    return "rows and ways need more warpgroups than there are registers for";
+  }
+  if (plan.ways == 3 || plan.depth % plan.ways != 0) return "ways must be 1, 2 or 4, and divide the depth";
+  plan.threads = groups * kWarpgroupThreads + loader_warps(shape.format) * kWarpThreads;
+  const int ring = plan.stages * plan.depth * plan.step_bytes;
+  const int inbox = inbox_bytes(plan);
+  plan.inbox_offset = inbox <= kSmallInboxBytes ? ring : 0;
+  plan.shared_bytes = kHeaderBytes + std::max(ring, plan.inbox_offset + inbox);
+  return nullptr;
+}
+
+const char* complete_wide(Plan& plan, const Shape& shape, const Device& device) {
+  if (plan.split > 1 || plan.ways > 1 || plan.depth > 1) return "wide has no split, ways or depth";
+  const int clusters = std::min(device.clusters.at(plan.share()), usable_sms(shape, device) / plan.share());
+  plan.blocks = std::min(plan.units, clusters) * plan.share();
+  plan.threads = kWideThreads;
+  plan.shared_bytes = kHeaderBytes + plan.stages * plan.step_bytes + kWideGroups * kStagingBytes;
+  return nullptr;
+}
+
+const char* complete_portable(Plan& plan, const Shape& shape, const Device& device) {
+  if (plan.cluster() > 1) return "portable has no clusters";
+  const PortableShape layout = portable_shape(shape.format, plan.rows, plan.info().tokens);
+  if (usable_sms(shape, device) < device.sms) plan.blocks = std::min(plan.blocks, shape.sm_limit);
+  plan.threads = layout.threads();
+  plan.shared_bytes = layout.shared_bytes();
+  return nullptr;
+}
+
+const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
+  const KernelInfo& kernel = plan.info();
+  const bool has_ring = kernel.family == Family::kSwapped || kernel.family == Family::kWide;
+  if (kernel.format != shape.format) return "the kernel is for another format";
+  if (kernel.family != Family::kPortable && !suits_hopper_kernels(shape, device)) return "only portable can run this";
+  if (std::min({plan.rows, plan.cluster(), plan.ways, plan.depth, plan.band}) < 1) return "a count is 0";
+  if (kernel.rows != 0 && plan.rows != kernel.rows) return "the kernel has another number of rows";
+  if (plan.share_x > 1 && plan.share_weight > 1) return "only one operand can be shared";
+  if (plan.cluster() > kMaxCluster || device.clusters.at(plan.cluster()) == 0) return "the cluster is too large";
+  if (plan.split > std::max(shape.steps(), 1)) return "K is too short for the split";
+  if (has_ring && (plan.stages < 2 || plan.stages > kMaxStages || plan.depth > 8 || plan.rows > 256)) {
+    return "a ring has 2 to 32 stages of up to 8 steps and 256 rows";
+  }
+
+  plan.row_units = ceil_div(shape.n, plan.rows * plan.share_x);
+  plan.token_units = ceil_div(shape.m, kernel.tokens * plan.share_weight);
+  const double blocks = 1.0 * shape.batch * plan.row_units * plan.token_units * plan.cluster();
+  if (blocks > INT_MAX / 2) return "there are too many tiles";
+  plan.blocks = static_cast<int>(blocks);
+  plan.units = plan.blocks / plan.cluster();
+  if (has_ring) plan.step_bytes = ring_step_bytes(shape, plan.rows, kernel.tokens);
+
+  const char* flaw = kernel.family == Family::kDirect    ? complete_direct(plan, shape)
+                     : kernel.family == Family::kSwapped ? complete_swapped(plan, shape)
+                     : kernel.family == Family::kWide    ? complete_wide(plan, shape, device)
+                                                         : complete_portable(plan, shape, device);
+  if (flaw != nullptr) return flaw;
+  if (plan.shared_bytes > device.shared_bytes) return "it needs too much shared memory";
+  if (plan.blocks == 0 || (usable_sms(shape, device) < device.sms && plan.blocks > shape.sm_limit)) {
+    return "it needs more SMs than the limit";
+  }
+  plan.scratch = lay_out_scratch(plan, shape);
+  return nullptr;
+}
+
+}  // namespace
+
+int usable_sms(const Shape& shape, const Device& device) {
+  return shape.sm_limit > 0 ? std::min(shape.sm_limit, device.sms) : device.sms;
+}
+
+bool suits_hopper_kernels(const Shape& shape, const Device& device) {
+  // Gating takes the tensor map's third dimension. With scales in the ring, both halves must start on whole fragments.
+  const bool awkward_gate = shape.weight_batched || (has_inner_scales(shape.format) && shape.n % 16 != 0);
+  return device.is_hopper() && !shape.portable && shape.k > 0 && !(shape.gated && awkward_gate);
+}
+
+int ring_step_bytes(const Shape& shape, int rows, int tokens) {
+  const Geometry step = geometry(shape.format);
+  int scales = 0;
+  if (is_int4(shape.format)) scales = rows * std::max(shape.groups_per_step, 1) * 4;
+  if (shape.format == Format::kFp8Block) scales = tokens * 4;
+  return round_up(rows * step.weight_bytes() + tokens * step.x_bytes() + scales, 1024);
+}
+
+int inbox_bytes(const Choice& choice) {
+  const int octets = round_up(choice.info().tokens / 8, choice.split);
+  return octets * choice.rows / kGroupRows * choice.ways * kPatchBytes;
+}
+
+Plan complete(const Choice& choice, const Shape& shape, const Device& device) {
+  Plan plan;
+  static_cast<Choice&>(plan) = choice;
+  plan.flaw = complete_any(plan, shape, device);
+  return plan;
+}
+
+}  // namespace hotgemm

@@ -1,0 +1,47 @@
+// A choice, with all that follows from it for one shape on one device.
+#pragma once
+
+#include <cstddef>
+
+#include "plan/choice.h"
+#include "plan/device.h"
+#include "plan/shape.h"
+
+namespace hotgemm {
+
+// An inbox up to this size gets room of its own, which spares a cluster barrier at the end.
+constexpr int kSmallInboxBytes = 16 * 1024;
+
+// A run of rows in the caller's scratch memory. No bytes means that it is not used.
+struct Region {
+  int64_t offset = 0, row_bytes = 0, bytes = 0;
+
+  explicit operator bool() const { return bytes != 0; }
+};
+
+struct Scratch {
+  Region prepared_x, x_scales, packed_x, packed_weight;
+  int64_t bytes = 0;
+};
+
+struct Plan : Choice {
+  const char* flaw = nullptr;  // why this choice cannot run, if it cannot
+  int row_units = 0, token_units = 0, units = 0;
+  int blocks = 0, threads = 0, shared_bytes = 0;
+  int step_bytes = 0, inbox_offset = 0;
+  Scratch scratch;
+  double predicted_us = 0;
+};
+
+Plan complete(const Choice& choice, const Shape& shape, const Device& device);
+
+// The shared memory that a step of the swapped or wide family takes, and that the swapped family's inbox does.
+int ring_step_bytes(const Shape& shape, int rows, int tokens);
+int inbox_bytes(const Choice& choice);
+
+// Whether the families that use TMA can take this shape at all.
+bool suits_hopper_kernels(const Shape& shape, const Device& device);
+
+int usable_sms(const Shape& shape, const Device& device);
+
+}  // namespace hotgemm

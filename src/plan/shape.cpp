@@ -1,0 +1,61 @@
+#include "plan/shape.h"
+
+#include "kernels/packed_layout.h"
+#include "kernels/params.h"
+
+namespace hotgemm {
+namespace {
+
+Format format_of(const hotgemm_problem& problem, const hotgemm_options& options) {
+  if (problem.quantization.format != HOTGEMM_DENSE) {
+    return quantized_format(problem.quantization.format, problem.x.dtype);
+  }
+  if (problem.x.dtype == HOTGEMM_F32) return options.allow_tf32 != 0 ? Format::kTf32 : Format::kF32;
+  return problem.x.dtype == HOTGEMM_F16 ? Format::kF16 : Format::kBf16;
+}
+
+}  // namespace
+
+Layout layout_of(const hotgemm_matrix& matrix, int64_t batch, int64_t rows, int64_t columns) {
+  constexpr int64_t kMaxPitch = int64_t{1} << 36;
+  const auto aligned = [&](int64_t stride) { return stride < kMaxPitch && stride * bytes_of(matrix.dtype) % 16 == 0; };
+  const auto lines = [&](int64_t count, int64_t pitch, int64_t length, int64_t stride) {
+    return (length <= 1 || stride == 1) && (count <= 1 || (pitch >= length && aligned(pitch)));
+  };
+  if (reinterpret_cast<uintptr_t>(matrix.data) % 16 != 0 || (batch > 1 && !aligned(matrix.batch_stride))) {
+    return Layout::kIrregular;
+  }
+  if (lines(rows, matrix.row_stride, columns, matrix.column_stride)) return Layout::kKMajor;
+  if (lines(columns, matrix.column_stride, rows, matrix.row_stride)) return Layout::kMnMajor;
+  return Layout::kIrregular;
+}
+
+Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options) {
+  Shape shape;
+  shape.format = format_of(problem, options);
+  shape.batch = static_cast<int>(problem.batch);
+  shape.m = static_cast<int>(problem.m);
+  shape.n = static_cast<int>(problem.n);
+  shape.k = static_cast<int>(problem.k);
+  shape.prepared = geometry(shape.format).activations != Activations::kUnchanged || problem.norm_gain.data != nullptr ||
+                   problem.quantization.reordered != 0;
+  if (!is_quantized(shape.format)) {
+    shape.weight_layout = layout_of(problem.weight, problem.batch, problem.n, problem.k);
+    shape.weight_batched = problem.batch > 1 && problem.weight.batch_stride != 0;
+  }
+  if (!shape.prepared) shape.x_layout = layout_of(problem.x, problem.batch, problem.m, problem.k);
+  shape.x_batched = problem.batch > 1 && problem.x.batch_stride != 0;
+  shape.gated = is_gated(problem.activation);
+  shape.plain_output = problem.out.dtype != HOTGEMM_F32 && problem.n % 8 == 0 &&
+                       layout_of(problem.out, problem.batch, problem.m, problem.n) == Layout::kKMajor &&
+                       problem.activation == HOTGEMM_IDENTITY && problem.beta == 0 && problem.residual.data == nullptr;
+  if (problem.quantization.group_size != 0) {
+    shape.groups_per_step = geometry(shape.format).step_k / problem.quantization.group_size;
+  }
+  shape.sm_limit = options.sm_limit;
+  shape.portable = options.portable != 0;
+  shape.batch_invariant = options.batch_invariant != 0;
+  return shape;
+}
+
+}  // namespace hotgemm

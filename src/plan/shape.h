@@ -1,0 +1,43 @@
+// What a plan depends on: a problem less its pointers and values, and the options.
+#pragma once
+
+#include <hotgemm/hotgemm.h>
+
+#include <tuple>
+
+#include "kernels/format.h"
+
+namespace hotgemm {
+
+// In the first two, lines are contiguous and aligned to 16 bytes, as TMA and vector loads need.
+enum class Layout : uint8_t { kKMajor, kMnMajor, kIrregular };
+
+struct Shape {
+  Format format = Format::kF16;
+  int batch = 1, m = 0, n = 0, k = 0;
+  Layout weight_layout = Layout::kKMajor, x_layout = Layout::kKMajor;
+  bool weight_batched = false, x_batched = false;
+  bool prepared = false;  // x is normed, reordered or quantized first
+  bool gated = false;
+  bool plain_output = true;  // 16 bits, within TMA's reach, with neither activation nor addend
+  int groups_per_step = 0;   // of int4's scales
+
+  int sm_limit = 0;
+  bool portable = false, batch_invariant = false;
+
+  [[nodiscard]] bool empty() const { return batch == 0 || m == 0 || n == 0; }
+  [[nodiscard]] int steps() const { return ceil_div(k, geometry(format).step_k); }
+
+  [[nodiscard]] auto fields() const {
+    return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, gated,
+                    plain_output, groups_per_step, sm_limit, portable, batch_invariant);
+  }
+  bool operator<(const Shape& other) const { return fields() < other.fields(); }
+};
+
+Layout layout_of(const hotgemm_matrix& matrix, int64_t batch, int64_t rows, int64_t columns);
+
+// Both must have been checked.
+Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options);
+
+}  // namespace hotgemm
