@@ -41,6 +41,9 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
   out << "batch " << c.batch << ", m " << c.m << ", n " << c.n << ", k " << c.k << ", " << name_of(c.dtype) << " to "
       << name_of(c.out_dtype) << ", alpha " << c.alpha << ", beta " << c.beta << ", activation " << c.activation;
   out << "\n  x: " << c.x << "\n  weight: " << c.weight << "\n  out: " << c.out;
+  if (const auto [format, group_size, reordered] = c.quantization; c.is_quantized()) {
+    out << "\n  quantization: format " << format << ", group_size " << group_size << ", reordered " << reordered;
+  }
   if (c.bias) out << "\n  bias: " << name_of(c.bias->dtype) << ", " << c.bias->layout;
   if (c.norm_gain) out << "\n  norm_gain: " << name_of(c.norm_gain->dtype) << ", " << c.norm_gain->layout;
   if (c.residual) out << "\n  residual: " << *c.residual;
@@ -104,6 +107,14 @@ void draw_fused_epilogue(Random& random, Case& c) {
   if (random.one_in(2)) c.norm_gain = any_vector(random, c);
   // A power of two that brings the sums to where activations bend.
   c.alpha = std::exp2(-std::ceil(std::log2(static_cast<float>(c.k + 1)) / 2));
+}
+
+void draw_weight_format(Random& random, Case& c) {
+  if (c.dtype == HOTGEMM_F32 || c.batch != 1 || random.one_in(2)) return;
+  c.quantization.format = random.one_in(6) ? HOTGEMM_INT4 : random.between(HOTGEMM_INT4, HOTGEMM_FP8_BLOCK);
+  if (c.quantization.format != HOTGEMM_INT4) return;
+  c.quantization.group_size = random.among({0, 32, 64, 128});
+  c.quantization.reordered = random.one_in(4);
 }
 
 void draw_options(Random& random, Case& c) {

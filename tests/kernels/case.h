@@ -24,12 +24,14 @@ struct Case {
   std::optional<Vector> bias{}, norm_gain{};
   std::optional<Layout> residual{};
   bool residual_is_out = false;
+  hotgemm_quantization quantization{};
 
   int sm_limit = 0;
   bool portable = false, constant_weight = false, allow_tf32 = false, batch_invariant = false;
   Card card{};
   uint64_t seed = 0;  // of the operands and of the twin's scheduler
 
+  [[nodiscard]] bool is_quantized() const { return quantization.format != HOTGEMM_DENSE; }
   [[nodiscard]] bool is_gated() const { return activation >= HOTGEMM_SWIGLU; }
   [[nodiscard]] int64_t out_columns() const { return is_gated() ? n / 2 : n; }
 };
@@ -55,12 +57,13 @@ class Random {
   std::mt19937_64 engine_;
 };
 
-// Each of these draws one aspect of a case. The epilogue comes after the sizes and dtypes.
+// Each of these draws one aspect of a case. The epilogue and the weight's format come after the sizes and dtypes.
 void draw_dtypes(Random& random, Case& c);
 void draw_aligned_layouts(Random& random, Case& c);
 void draw_any_layouts(Random& random, Case& c);
 void draw_linear_epilogue(Random& random, Case& c);
 void draw_fused_epilogue(Random& random, Case& c);
+void draw_weight_format(Random& random, Case& c);
 void draw_options(Random& random, Case& c);
 
 }  // namespace hotgemm::test

@@ -20,6 +20,7 @@ Case survey_case(uint64_t seed) {
   draw_dtypes(random, c);
   if (random.one_in(2)) draw_aligned_layouts(random, c);
   random.one_in(4) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
+  draw_weight_format(random, c);
   c.sm_limit = random.among({0, 0, 0, 4, 8});
   c.constant_weight = random.one_in(2);
   c.portable = random.one_in(10);
@@ -37,7 +38,7 @@ using Survey = std::map<std::string, std::map<Manner, Sample>>;
 
 // Asks the planner about random problems until every kernel has come up, and keeps one sample of each manner.
 Survey take_survey() {
-  constexpr int kFewestProblems = 150;
+  constexpr int kFewestProblems = 300;
   constexpr int kMostProblems = 5000;
   const size_t kernels = backend::has_hopper() ? compiled_kernels().size() : 0;
   Survey survey;

@@ -1,5 +1,6 @@
 #include "product.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
@@ -9,7 +10,6 @@ namespace {
 enum class Role : uint8_t { kInput, kWeight, kOutput };
 
 // Fills in the C API's problem. `place` turns an operand into a hotgemm_matrix, and may put it on the device.
-// A quantized weight belongs here: its parts placed one by one, and `values.weight` set to what they stand for.
 template <class Place>
 hotgemm_problem problem_of(const Case& c, Values& values, const Place& place) {
   hotgemm_problem problem = HOTGEMM_PROBLEM_INIT;
@@ -21,10 +21,11 @@ hotgemm_problem problem_of(const Case& c, Values& values, const Place& place) {
   problem.beta = c.beta;
   problem.activation = c.activation;
   problem.norm_epsilon = kNormEpsilon;
+  problem.quantization = c.quantization;
 
   const Shape out{c.batch, c.m, c.out_columns()};
   problem.x = place(Role::kInput, {c.batch, c.m, c.k}, c.dtype, c.x, values.x);
-  problem.weight = place(Role::kWeight, {c.batch, c.n, c.k}, c.dtype, c.weight, values.weight);
+  if (!c.is_quantized()) problem.weight = place(Role::kWeight, {c.batch, c.n, c.k}, c.dtype, c.weight, values.weight);
   problem.out = place(Role::kOutput, out, c.out_dtype, c.out, values.out);
   if (c.bias) problem.bias = place(Role::kInput, {1, 1, c.n}, c.bias->dtype, c.bias->layout, values.bias);
   if (c.norm_gain) {
@@ -81,12 +82,22 @@ Product::Product(const Case& c, Values values) : options(options_of(c)), case_(c
         }
         return view;
       });
+  if (c.is_quantized()) {
+    packed_weight_.emplace(values_.packed_weight.size());
+    std::ranges::copy(values_.packed_weight, packed_weight_->host());
+    problem.weight.data = packed_weight_->device();
+  }
 }
 
 void Product::upload() {
   backend::begin(case_.card, case_.seed);
   for (const auto& [matrix, access] : inputs_) matrix.upload(access);
   out_->upload(Access::kOutput);
+  if (packed_weight_) {
+    packed_weight_->upload();
+    backend::declare(problem.weight.data, packed_weight_->size(),
+                     case_.constant_weight ? Access::kConstant : Access::kInput);
+  }
 }
 
 testing::AssertionResult Product::runs(const std::string& plan) {
@@ -110,6 +121,7 @@ testing::AssertionResult Product::runs(const std::string& plan) {
   for (const auto& [matrix, access] : inputs_) {
     if (!matrix.is_unchanged()) return failure(plan, "wrote to an input or its guards");
   }
+  if (packed_weight_ && !packed_weight_->is_unchanged()) return failure(plan, "wrote to the weight or its guards");
   std::optional<std::vector<float>> elements = out_->download();
   if (!elements) return failure(plan, "wrote to the guard bytes round or between out's elements");
   result = std::move(*elements);

@@ -50,6 +50,7 @@ class Product {
   Case case_;
   Values values_;
   std::vector<std::pair<Matrix, Access>> inputs_;
+  std::optional<Buffer> packed_weight_;
   std::unique_ptr<Matrix> out_;
   std::vector<Expected> expected_;
 };

@@ -40,7 +40,10 @@ class Property : public DeviceTest, public testing::WithParamInterface<int> {
     Product product(c, values);
     for (const std::string& plan : some_plans()) EXPECT_TRUE(product.is_right(plan));
   }
-  void check() { check(draw_values(c)); }
+  void check() {
+    draw_weight_format(random, c);
+    check(draw_values(c));
+  }
 
   // Values whose sums depend on the order in which they are added.
   Values rough_values() {
@@ -111,6 +114,7 @@ TEST_P(Property, Splits) {
   c.card = {};
   c.sm_limit = 0;
   random.one_in(3) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
+  draw_weight_format(random, c);
   std::map<int, std::vector<std::string>> splits;
   for (const Plan& plan : plans_of(c)) splits[plan.split].push_back(plan.text);
   Product product(c);
@@ -141,9 +145,10 @@ TEST_P(Property, NanStaysInItsRowAndColumn) {
   draw_sizes(150, 200, 500);
   draw_aligned_layouts(random, c);
   random.one_in(2) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
+  draw_weight_format(random, c);
   Values values = draw_values(c);
   values.x[random.bits() % values.x.size()] = NAN;
-  values.weight[random.bits() % values.weight.size()] = NAN;
+  if (!c.is_quantized()) values.weight[random.bits() % values.weight.size()] = NAN;
   check(values);
 }
 
@@ -151,6 +156,7 @@ TEST_P(Property, BitsDependNeitherOnTimingNorOnConstantWeight) {
   draw_sizes(100, 200, 2000);
   draw_fused_epilogue(random, c);
   c.out_dtype = HOTGEMM_F32;
+  draw_weight_format(random, c);
   const Values values = rough_values();
   Product first(c, values);
   c.seed += 1;
@@ -167,6 +173,7 @@ TEST_P(Property, BatchInvariantRowsKeepTheirBits) {
   c.batch_invariant = true;
   c.out_dtype = HOTGEMM_F32;
   if (random.one_in(2)) c.norm_gain = Vector{c.dtype};
+  draw_weight_format(random, c);
   Values values = rough_values();
   Product all(c, values);
   ASSERT_TRUE(all.runs());

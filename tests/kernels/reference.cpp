@@ -5,6 +5,8 @@
 #include <numbers>
 #include <numeric>
 
+#include "quantized.h"
+
 namespace hotgemm::test {
 namespace {
 
@@ -70,6 +72,8 @@ Expected activated(hotgemm_activation activation, Expected gate, Expected up) {
 Expected stored(Expected sum, hotgemm_dtype dtype) {
   if (sum.tolerance == 0) return {rounded(sum.value, dtype), 0};
   constexpr double kSmallestF16 = 0x1p-24;
+  constexpr double kLargestF16 = 65504;
+  if (dtype == HOTGEMM_F16 && std::abs(sum.value) + sum.tolerance > kLargestF16) return {sum.value, INFINITY};
   const double rounding = (unit_roundoff(dtype) + 0x1p-23) * (std::abs(sum.value) + sum.tolerance) + kSmallestF16;
   return {sum.value, sum.tolerance + rounding};
 }
@@ -98,6 +102,7 @@ Values draw_values(const Case& c) {
   if (c.dtype == HOTGEMM_F32 && !c.allow_tf32 && c.activation == HOTGEMM_IDENTITY) {
     for (float& value : values.x) value += random.one_in(32) ? 4096 : 0;
   }
+  if (c.is_quantized()) draw_quantized(c, random, values);
   return values;
 }
 

@@ -10,6 +10,7 @@ constexpr float kNormEpsilon = 0.25F;  // large, so that leaving it out shows
 // The operands' values in row-major order, however they are stored. An absent one is empty.
 struct Values {
   std::vector<float> x, weight, bias, norm_gain, residual, out;
+  std::vector<std::byte> packed_weight{};
 };
 
 struct Expected {

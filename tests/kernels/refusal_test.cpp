@@ -51,6 +51,9 @@ constexpr Mistake kMistakes[] = {
     {"OutOverlapsBias", "overlap", [](Problem& p, Options&) { p.bias.data = p.out.data; }},
     {"OutOverlapsShiftedResidual", "overlap", [](Problem& p, Options&) { p.residual.data = moved(p.out.data, 16); }},
     {"OutOverlapsItself", "overlap", [](Problem& p, Options&) { p.out.row_stride = p.n - 1; }},
+    {"UnknownFormat", "format", [](Problem& p, Options&) { p.quantization.format = 9; }},
+    {"OddGroupSize", "group_size", [](Problem& p, Options&) { p.quantization = {HOTGEMM_INT4, 48, 0}; }},
+    {"GroupsOutsideInt4", "group_size", [](Problem& p, Options&) { p.quantization = {HOTGEMM_INT8, 64, 0}; }},
     {"NegativeSmLimit", "sm_limit", [](Problem&, Options& o) { o.sm_limit = -1; }},
     {"UnknownPlan", "plan", [](Problem&, Options& o) { o.plan = "fastest"; }},
 };

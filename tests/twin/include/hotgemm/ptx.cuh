@@ -12,6 +12,7 @@
 // CUDA's headers already drop __global__, __device__ and __grid_constant__ for a host compiler.
 // NOLINTBEGIN(bugprone-reserved-identifier)
 #define __launch_bounds__(...)
+#define __noinline__
 #undef __forceinline__
 #define __forceinline__ inline
 // NOLINTEND(bugprone-reserved-identifier)
