@@ -12,19 +12,20 @@
 
 namespace hotgemm {
 
-// A lane's part of kRows rows of an operand, over one chunk.
-template <int kRows>
-struct Chunk {
-  uint4 parts[kRows / 8][2];
+// A lane's way along kRows rows of an operand, and the last kDepth chunks that it has read of them.
+template <int kRows, int kDepth>
+struct Reader {
+  const uint8_t* rows[kRows / 8];
+  uint4 chunks[kDepth][kRows / 8][2];
 
+  // Reads 16 bytes at `offset` and 16 more half a chunk on, or zeros past the rows' end.
   template <class Load>
-  HOTGEMM_DEVICE void read(const uint8_t* const (&rows)[kRows / 8], int chunk, int64_t row_bytes, Load load) {
+  HOTGEMM_DEVICE void read(int slot, uint32_t offset, uint32_t row_bytes, Load load) {
 #pragma unroll
     for (int r = 0; r < kRows / 8; ++r) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint32_t byte = static_cast<uint32_t>(chunk) * 128 + half * 64 + lane_index() % 4 * 16;
-        parts[r][half] = byte < static_cast<uint32_t>(row_bytes) ? load(rows[r] + byte, r) : uint4{};
+        chunks[slot][r][half] = offset + 64 * half < row_bytes ? load(rows[r] + offset + 64 * half) : uint4{};
       }
     }
   }
@@ -41,40 +42,31 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, kRows* kDepth =
   const int warp = warp_index();
   const int warps = ptx::block_threads() / kWarpThreads;
   const auto [unit, slice] = p.split.divide(ptx::block_index());
-  const Tile tile = p.order.at(unit, 0);
-  const int first_chunk = slice * warps + warp;
-  const int stride = p.split.value() * warps;
-  const auto chunks = static_cast<int>(ceil_div(p.weight.row_bytes, 128));
-  const int quad = lane_index() / 4;
-  const int tokens_left = p.epilogue.tokens - tile.token - quad;
+  const auto [batch, row_tile] = p.row_tiles.divide(unit);
+  const Tile tile{batch, row_tile * kRows, 0};
+  const auto row_bytes = static_cast<uint32_t>(p.weight.row_bytes);
+  const uint32_t stride = p.split.value() * warps * 128;
+  uint32_t offset = (slice * warps + warp) * 128 + lane_index() % 4 * 16;
 
-  const uint8_t* weight_rows[kRows / 8];
-  const uint8_t* x_rows[kOctets];
+  // Rows and tokens past the end repeat the last, and their results are dropped.
+  Reader<kRows, kDepth> weight;
+  Reader<kTokens, kDepth> x;
 #pragma unroll
   for (int r = 0; r < kRows / 8; ++r) {
-    weight_rows[r] = p.weight.data + tile.batch * p.weight.batch_stride +
-                     p.epilogue.rows.in_weight(tile.row + 8 * r + quad) * p.weight.row_stride;
+    weight.rows[r] = p.weight.row(batch, p.epilogue.rows.in_weight(tile.row + 8 * r + lane_index() / 4));
   }
-#pragma unroll
-  for (int i = 0; i < kOctets; ++i) {
-    x_rows[i] = p.x.data + tile.batch * p.x.batch_stride + (tile.token + 8 * i + quad) * p.x.row_stride;
-  }
-
-  Chunk<kRows> weights[kDepth];
-  Chunk<kTokens> inputs[kDepth];
-  const auto read_weight = [&](int slot, int chunk) {
-    weights[slot].read(weight_rows, chunk, p.weight.row_bytes,
-                       [](const void* from, int) { return ptx::load_streaming(from); });
+  const auto read_weight = [&](int slot, uint32_t at) {
+    weight.read(slot, at, row_bytes, [](const void* from) { return ptx::load_streaming(from); });
   };
-  const auto read_x = [&](int slot, int chunk) {
-    inputs[slot].read(x_rows, chunk, p.weight.row_bytes, [&](const void* from, int octet) {
-      return 8 * octet < tokens_left ? ptx::load_global<uint4>(from) : uint4{};
-    });
+  const auto read_x = [&](int slot, uint32_t at) {
+    x.read(slot, at, row_bytes, [](const void* from) { return ptx::load_global<uint4>(from); });
   };
 
   if (!p.constant_weight) ptx::wait_for_previous_grid();
 #pragma unroll
-  for (int slot = 0; slot < kDepth; ++slot) read_weight(slot, first_chunk + slot * stride);
+  for (int slot = 0; slot < kDepth; ++slot) read_weight(slot, offset + slot * stride);
+#pragma unroll
+  for (int i = 0; i < kOctets; ++i) x.rows[i] = p.x.row(batch, lesser(8 * i + lane_index() / 4, p.epilogue.tokens - 1));
 
   // Shared memory holds every warp's sums as they lie in its registers, and then the inbox.
   constexpr int kFragmentBytes = kWarpThreads * sizeof(float4);
@@ -89,27 +81,27 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, kRows* kDepth =
 
   ptx::wait_for_previous_grid();
 #pragma unroll
-  for (int slot = 0; slot < kDepth; ++slot) read_x(slot, first_chunk + slot * stride);
+  for (int slot = 0; slot < kDepth; ++slot) read_x(slot, offset + slot * stride);
   if (warp == 0 && p.epilogue.bias.data != nullptr) {
     ptx::prefetch_l2(address_of(p.epilogue.bias, 0, 0, p.epilogue.rows.in_weight(tile.row + lane_index())));
   }
 
   Sums<float, kTokens> sums[kTiles] = {};
 #pragma unroll 1
-  for (int chunk = first_chunk; chunk < chunks;) {
+  while ((offset & ~127U) < row_bytes) {
 #pragma unroll
-    for (int slot = 0; slot < kDepth; ++slot, chunk += stride) {
+    for (int slot = 0; slot < kDepth; ++slot, offset += stride) {
 #pragma unroll
       for (int i = 0; i < 2 * kTiles * kOctets; ++i) {
         const int half = i / (kTiles * kOctets), t = i / kOctets % kTiles, octet = i % kOctets;
-        const uint4 upper = weights[slot].parts[2 * t][half], lower = weights[slot].parts[2 * t + 1][half];
-        const uint4 x = inputs[slot].parts[octet][half];
+        const uint4 upper = weight.chunks[slot][2 * t][half], lower = weight.chunks[slot][2 * t + 1][half];
+        const uint4 b = x.chunks[slot][octet][half];
         using T = typename Codec<kFormat>::Operand;
-        ptx::mma<T>(sums[t].octets[octet], {upper.x, lower.x, upper.y, lower.y}, {x.x, x.y});
-        ptx::mma<T>(sums[t].octets[octet], {upper.z, lower.z, upper.w, lower.w}, {x.z, x.w});
+        ptx::mma<T>(sums[t].octets[octet], {upper.x, lower.x, upper.y, lower.y}, {b.x, b.y});
+        ptx::mma<T>(sums[t].octets[octet], {upper.z, lower.z, upper.w, lower.w}, {b.z, b.w});
       }
-      read_weight(slot, chunk + kDepth * stride);
-      read_x(slot, chunk + kDepth * stride);
+      read_weight(slot, offset + kDepth * stride);
+      read_x(slot, offset + kDepth * stride);
     }
   }
 

@@ -22,7 +22,8 @@ struct StepRange {
 
 // The whole block calls it, and leaves with a ring that is ready for use by all of its sharers.
 HOTGEMM_DEVICE Ring open_ring(const Feed& feed, int loaders, int consumer_warps) {
-  const Ring ring(ptx::shared_base(), ptx::shared_base() + kHeaderBytes, feed.stages, feed.depth * feed.step_bytes);
+  const SharedAddress base = ptx::warp_uniform(static_cast<int>(ptx::shared_base()));
+  const Ring ring(base, base + kHeaderBytes, feed.stages, feed.depth * feed.step_bytes);
   ring.initialize(loaders, consumer_warps * feed.share);
   if (feed.share > 1) {
     ptx::cluster_arrive();

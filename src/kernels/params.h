@@ -22,7 +22,7 @@ struct Rows {
   // Rows past the end stand for the last one.
   [[nodiscard]] HOTGEMM_CONSTEXPR int in_weight(int row) const {
     row = lesser(row, count - 1);
-    return gated ? row % 2 * (count / 2) + row / 2 : row;
+    return gated ? (row & 1) * (count >> 1) + (row >> 1) : row;
   }
 };
 
@@ -95,13 +95,16 @@ struct Operand {
   const uint8_t* data;
   int64_t batch_stride, row_stride, column_stride, row_bytes;
   bool regular;  // rows are contiguous, and aligned to 16 bytes
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR const uint8_t* row(int batch, int index) const {
+    return data + batch * batch_stride + index * row_stride;
+  }
 };
 
 struct DirectParams {
   Operand weight, x;
-  Divisor split;
+  Divisor split, row_tiles;
   bool constant_weight;
-  TileOrder order;
   Epilogue epilogue;
 };
 

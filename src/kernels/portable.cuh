@@ -37,8 +37,7 @@ HOTGEMM_DEVICE void copy_step(SharedAddress to, const Operand& operand, const Ro
     for (int lap = 0; lap < kRows * kRowThreads / kThreads; ++lap) {
       const int row = lap * (kThreads / kRowThreads) + thread / kRowThreads;
       const SharedAddress place = Slab<kRowBytes>{to + slab * kRows * kRowBytes}.at(row, byte);
-      const uint8_t* from =
-          operand.data + batch * operand.batch_stride + rows.in_weight(first_row + row) * operand.row_stride;
+      const uint8_t* from = operand.row(batch, rows.in_weight(first_row + row));
       const int bytes = first_row + row < rows.count ? inside : 0;
       if (!kMayGather || operand.regular) {
         ptx::copy_async(place, from + (inside > 0 ? offset : 0), bytes);

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(swapped_max_groups(kFormat, kTokens) * kWarpgr
   const bool split = p.split.value() > 1;
   const bool inbox_reuses_ring = p.inbox_offset == 0;
 
-  if (split && ptx::thread_index() == 2 * kMaxStages) inbox.open(consumer_warps);
+  if (split && loader == 1 && ptx::elect_one()) inbox.open(consumer_warps);
   Ring ring = open_ring(p.feed, kLoaders, consumer_warps);
   ptx::let_next_grid_start();
   // Sums may be sent once all have arrived here. Where the inbox is the ring, consumers arrive when they have left it.

@@ -18,7 +18,14 @@ class WarpgroupProduct {
  public:
   // `row` is the warpgroup's first within a tile of `tile_rows`.
   HOTGEMM_DEVICE WarpgroupProduct(const Feed& feed, const Rows& rows, const Sharers& sharers, int row, int tile_rows)
-      : feed_(feed), rows_(rows), sharers_(sharers), row_(row), tile_rows_(tile_rows) {}
+      : feed_(feed),
+        rows_(rows),
+        row_(row),
+        tile_rows_(tile_rows),
+        releases_to_(kept(lane_index() < sharers.count ? sharers.first_rank + lane_index() * sharers.stride : -1)) {
+    if constexpr (is_decoded(kFormat)) codes_ = kept(Slab<64>{0}.fragment_address(row + warp_row(), 0));
+    if constexpr (is_int4(kFormat)) find_groups();
+  }
 
   // Starts from zero. Calls meanwhile() once a stage, with that stage's wgmmas under way where the format allows.
   template <class Meanwhile>
@@ -92,9 +99,7 @@ class WarpgroupProduct {
 
   HOTGEMM_DEVICE void release(SharedAddress empty) const {
     ptx::sync_warp();
-    if (lane_index() < sharers_.count) {
-      ptx::barrier_arrive(ptx::in_block(empty, sharers_.first_rank + lane_index() * sharers_.stride));
-    }
+    if (releases_to_ >= 0) ptx::barrier_arrive(ptx::in_block(empty, releases_to_));
   }
 
   template <Major kWeight, Major kX, bool kSmallGroups>
@@ -104,7 +109,7 @@ class WarpgroupProduct {
     for_each_stack([&](int s) {
       const SharedAddress weight = step + (row_ + s * kGroupRows) * kStep.weight_row_bytes;
       if constexpr (is_decoded(kFormat)) {
-        multiply_decoded<kSmallGroups>(s, weight, x);
+        multiply_decoded<kSmallGroups>(s, step, x);
       } else if constexpr (is_promoted(kFormat)) {
         multiply_promoted(s, weight, x, index);
       } else {
@@ -124,17 +129,19 @@ class WarpgroupProduct {
     }
   }
 
-  // The upper of this lane's two rows, within the warpgroup's 64.
   static HOTGEMM_DEVICE int warp_row() { return ptx::thread_index() % kWarpgroupThreads / kWarpThreads * 16; }
+
+  // The upper of this lane's two rows, within the tile.
   [[nodiscard]] HOTGEMM_DEVICE int lane_row(int s) const {
     return row_ + s * kGroupRows + warp_row() + lane_index() / 4;
   }
 
   // The second half of the step is decoded while the first is multiplied.
   template <bool kSmallGroups>
-  HOTGEMM_DEVICE void multiply_decoded(int s, SharedAddress weight, SharedAddress x) {
-    const Slab<kStep.weight_row_bytes> codes{weight};
-    const uint4 words[2] = {codes.fragment(warp_row(), 0), codes.fragment(warp_row(), 32)};
+  HOTGEMM_DEVICE void multiply_decoded(int s, SharedAddress step, SharedAddress x) {
+    const SharedAddress codes = step + s * kGroupRows * kStep.weight_row_bytes;
+    const uint4 words[2] = {ptx::load_matrices<false>(codes + codes_),
+                            ptx::load_matrices<false>(codes + (codes_ ^ 32))};
     Codec<kFormat> codecs[2];
     uint4 fragments[2][kMmasPerSlab];
 #pragma unroll
@@ -153,14 +160,20 @@ class WarpgroupProduct {
   }
 
   // An int4 step's scales follow x, as [group][row], or under gating as [half of the weight][group][row].
+  HOTGEMM_DEVICE void find_groups() {
+    const int halved = rows_.gated ? 1 : 0;
+    entry_ = kept((lane_row(0) & halved) * feed_.streams[kScaleStream].box_bytes + (lane_row(0) >> halved) * 4);
+    entry_bytes_ = kept(4 >> halved);
+  }
+
   HOTGEMM_DEVICE void read_group(Codec<kFormat> (&codecs)[2], int s, SharedAddress x, int quarter) const {
     if constexpr (is_int4(kFormat)) {
-      const int halved = rows_.gated ? 1 : 0;
-      const int group = quarter * feed_.scales.groups_per_step / 4;
-      const SharedAddress entry = x + 2 * kXSlabBytes + (lane_row(s) & halved) * feed_.streams[kScaleStream].box_bytes +
-                                  ((group * tile_rows_ + lane_row(s)) >> halved) * 4;
-      codecs[0] = Codec<kFormat>(ptx::load_shared<uint32_t>(entry));
-      codecs[1] = Codec<kFormat>(ptx::load_shared<uint32_t>(entry + (32 >> halved)));
+      const int group = quarter * feed_.scales.groups_per_step >> 2;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int rows_on = group * tile_rows_ + s * kGroupRows + 8 * i;
+        codecs[i] = Codec<kFormat>(ptx::load_shared<uint32_t>(x + 2 * kXSlabBytes + entry_ + rows_on * entry_bytes_));
+      }
     }
   }
 
@@ -201,8 +214,10 @@ class WarpgroupProduct {
 
   const Feed& feed_;
   const Rows rows_;
-  const Sharers sharers_;
   const int row_, tile_rows_;
+  const int releases_to_;            // the rank that this lane tells of an emptied stage, if any
+  uint32_t codes_ = 0;               // this lane's ldmatrix address within a step
+  int entry_ = 0, entry_bytes_ = 0;  // its first scale's offset, and the distance from one row's to the next
   int block_scales_[kStack] = {};
   Sums<SumOf<Operand>, kTokens> sums_[kStack];
   Sums<float, is_promoted(kFormat) ? kTokens : 8> partial_ = {};

@@ -60,7 +60,8 @@ void launch(const Call& call) {
 
   switch (family) {
     case Family::kDirect: {
-      DirectParams params{operands.weight, operands.x, Divisor(plan.split), call.constant_weight, order, epilogue};
+      DirectParams params{operands.weight,         operands.x,           Divisor(plan.split),
+                          Divisor(plan.row_units), call.constant_weight, epilogue};
       params.weight.row_bytes = int64_t{2} * call.shape.k;  // copies in scratch are padded, the caller's rows are not
       return run(direct_kernel(plan.kernel), params);
     }

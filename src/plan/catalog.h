@@ -38,7 +38,8 @@ constexpr void list_kernels(Add add) {
   for (const Format format : {Format::kF16, Format::kBf16}) {
     for (const int rows : {16, 32}) {
       for (const int tokens : {8, 16}) {
-        for (const int depth : {1, 2}) add({Family::kDirect, format, rows, tokens, depth});
+        add({Family::kDirect, format, rows, tokens, 1});
+        if (rows * tokens < 32 * 16) add({Family::kDirect, format, rows, tokens, 2});
       }
     }
     swapped(format, {8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 144, 160, 176, 192, 224, 256});

@@ -47,7 +47,7 @@ Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
 const char* complete_direct(Plan& plan, const Shape& shape) {
   const KernelInfo& kernel = plan.info();
   if (plan.ways < 4 || plan.ways > kDirectMaxWarps) return "direct needs 4 to 16 ways";
-  if (plan.share() > 1) return "direct shares no operand";
+  if (plan.share() > 1 || plan.token_units > 1) return "direct takes one tile of tokens, and shares no operand";
   if (shape.k % 8 != 0 || shape.k > (1 << 30)) return "direct needs K in whole runs of 8, up to 2^30";
   plan.threads = plan.ways * kWarpThreads;
   plan.shared_bytes = kHeaderBytes + plan.ways * plan.rows * kernel.tokens * 4 +

@@ -5,8 +5,14 @@
 
 namespace hotgemm::ptx {
 
-HOTGEMM_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
-HOTGEMM_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
+// Tells the compiler that division and remainder by a power of two need not mind the sign.
+HOTGEMM_DEVICE int not_negative(int value) {
+  __builtin_assume(value >= 0);
+  return value;
+}
+
+HOTGEMM_DEVICE int thread_index() { return not_negative(static_cast<int>(threadIdx.x)); }
+HOTGEMM_DEVICE int block_threads() { return not_negative(static_cast<int>(blockDim.x)); }
 HOTGEMM_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 HOTGEMM_DEVICE int grid_blocks() { return static_cast<int>(gridDim.x); }
 

@@ -1,7 +1,7 @@
 // A ring of stages in shared memory, which loaders fill and consumers drain in the same order.
 #pragma once
 
-#include <hotgemm/ptx.cuh>
+#include <hotgemm/tile/slab.cuh>
 
 namespace hotgemm {
 
@@ -14,10 +14,16 @@ class Ring {
   HOTGEMM_DEVICE Ring(SharedAddress barriers, SharedAddress data, int stages, int stage_bytes)
       : barriers_(barriers), data_(data), stages_(stages), stage_bytes_(stage_bytes) {}
 
-  // The whole block calls it, and then passes a block or cluster barrier.
+  // The whole block calls it, and then passes a block or cluster barrier. A warp sets up one mbarrier at a time,
+  // however many of its lanes ask, so the stages are dealt to the warps.
   HOTGEMM_DEVICE void initialize(int loaders, int consumers) const {
-    if (const int i = ptx::thread_index(); i < 2 * stages_) {
-      ptx::barrier_init(barriers_ + 8 * i, i % 2 == 0 ? loaders : consumers);
+    const int warp = warp_index();
+    if (ptx::elect_one()) {
+#pragma unroll 1
+      for (int i = warp; i < stages_; i += ptx::block_threads() / kWarpThreads) {
+        ptx::barrier_init(barriers_ + i * kBarrierBytes, loaders);
+        ptx::barrier_init(barriers_ + i * kBarrierBytes + 8, consumers);
+      }
       ptx::fence_barrier_init();
     }
   }

@@ -14,6 +14,14 @@ constexpr int kMmasPerSlab = kSlabRowBytes / kMmaBytes;
 HOTGEMM_DEVICE int lane_index() { return ptx::thread_index() % kWarpThreads; }
 HOTGEMM_DEVICE int warp_index() { return ptx::warp_uniform(ptx::thread_index() / kWarpThreads); }
 
+// Keeps a value in a register. The compiler would rather derive it again and again, in a main loop's critical path.
+template <class T>
+HOTGEMM_DEVICE T kept(T value) {
+  auto bits = static_cast<int>(value);
+  ptx::pin(bits);
+  return static_cast<T>(bits);
+}
+
 template <int kRowBytes = kSlabRowBytes>
 struct Slab {
   static_assert(kRowBytes == 32 || kRowBytes == 64 || kRowBytes == 128, "TMA swizzles 32, 64 or 128 bytes");
@@ -27,7 +35,10 @@ struct Slab {
 
   // A warp's 16 rows by 32 bytes. As mma's A it is one operand; as its B, {x, z} and {y, w} are two.
   [[nodiscard]] HOTGEMM_DEVICE uint4 fragment(int row, int byte) const {
-    return ptx::load_matrices<false>(at(row + lane_index() % 16, byte + lane_index() / 16 * 16));
+    return ptx::load_matrices<false>(fragment_address(row, byte));
+  }
+  [[nodiscard]] HOTGEMM_DEVICE SharedAddress fragment_address(int row, int byte) const {
+    return at(row + lane_index() % 16, byte + lane_index() / 16 * 16);
   }
 };
 
