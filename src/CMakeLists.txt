@@ -3,6 +3,7 @@ set(HOTGEMM_HOST_SOURCES
     api/describe.cpp
     api/footprint.cpp
     api/gemm.cpp
+    api/weights.cpp
     launch/feed.cpp
     launch/launch.cpp
     launch/staging.cpp
@@ -14,7 +15,7 @@ set(HOTGEMM_HOST_SOURCES
     plan/plan.cpp
     plan/planner.cpp
     plan/shape.cpp)
-set(any_gpu_sources launch/instances/portable.cu launch/instances/staging.cu)
+set(any_gpu_sources launch/instances/portable.cu launch/instances/staging.cu launch/instances/weights.cu)
 set(HOTGEMM_KERNEL_SOURCES
     launch/instances/swapped_dense.cu
     launch/instances/wide_dense.cu

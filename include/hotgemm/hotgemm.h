@@ -113,6 +113,45 @@ HOTGEMM_API hotgemm_status hotgemm_explain(const hotgemm_problem* problem, const
 HOTGEMM_API hotgemm_status hotgemm_list_plans(const hotgemm_problem* problem, const hotgemm_options* options,
                                               const char* card, const char** json);
 
+/* A quantized weight of n rows and k columns in its plain form: row-major arrays in device memory, without gaps.
+ * Start from HOTGEMM_PLAIN_WEIGHT_INIT. The weight in row i and column order[j] is (code(i, j) - zero point) * scale.
+ *
+ *   format      code                       scales
+ *   int4        4 bits, unsigned           n by ceil(k / group_size), or n by 1 for whole rows
+ *   ternary     2 bits, two's complement   n by 1
+ *   int8        8 bits, two's complement   n by 1
+ *   fp8         E4M3                       n by 1
+ *   fp8_block   E4M3                       ceil(n / 128) by ceil(k / 128)
+ */
+typedef struct hotgemm_plain_weight {
+  size_t size; /* sizeof(hotgemm_plain_weight) */
+  int64_t n, k;
+  hotgemm_quantization quantization;
+  uint8_t* codes;       /* n rows of ceil(k * bits / 8) bytes; a byte's first code is in its lowest bits */
+  float* scales;        /* packing keeps 19 significant bits of an int4 scale, and a product rounds it to x's dtype */
+  uint8_t* zero_points; /* int4 only: one for each scale, from 0 to 31; hotgemm_pack reads null as 8 everywhere */
+  int32_t* order;       /* a permutation of 0 to k - 1 if quantization.reordered, and otherwise null */
+} hotgemm_plain_weight;
+
+/* clang-format off */
+#define HOTGEMM_PLAIN_WEIGHT_INIT {sizeof(hotgemm_plain_weight)}
+/* clang-format on */
+
+/* Enqueues the quantization of an n by k `matrix`, of any dtype, into the arrays of `plain`, which is not reordered. */
+HOTGEMM_API hotgemm_status hotgemm_quantize(const hotgemm_matrix* matrix, const hotgemm_plain_weight* plain,
+                                            void* stream);
+
+/* The size of the packed weight. This reads none of the pointers in `plain`, and needs no GPU. */
+HOTGEMM_API hotgemm_status hotgemm_packed_bytes(const hotgemm_plain_weight* plain, size_t* bytes);
+
+/* Enqueues the packing of `plain` into device memory of that size, aligned to 16 bytes. The result is what
+ * hotgemm_gemm takes, on any GPU. Its layout is private and may change with any version: save the plain form instead.
+ */
+HOTGEMM_API hotgemm_status hotgemm_pack(const hotgemm_plain_weight* plain, void* packed, void* stream);
+
+/* The reverse: fills the arrays of `plain`, whose sizes and quantization are those that `packed` was made with. */
+HOTGEMM_API hotgemm_status hotgemm_unpack(const void* packed, const hotgemm_plain_weight* plain, void* stream);
+
 /* Why this thread's latest failed call failed. */
 HOTGEMM_API const char* hotgemm_last_error(void);
 

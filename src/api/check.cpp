@@ -9,9 +9,6 @@
 namespace hotgemm {
 namespace {
 
-// Leaves room to round a size up to whole tiles within an int.
-constexpr int64_t kMaxSize = (int64_t{1} << 31) - (1 << 16);
-
 const char* dtype_name(int dtype) {
   switch (dtype) {
     case HOTGEMM_F16:
@@ -47,15 +44,12 @@ std::array<Argument, kArguments> arguments_of(const hotgemm_problem& p) {
 }
 
 void check_sizes(const hotgemm_problem& p) {
-  const auto check = [](const char* name, int64_t size, int64_t most) {
-    require(size >= 0 && size <= most, name, " must be between 0 and ", most, ", but is ", size);
-  };
-  check("batch", p.batch, kMaxSize);
-  check("m", p.m, kMaxSize);
-  check("n", p.n, kMaxSize);
-  check("k", p.k, p.x.dtype == HOTGEMM_F32 ? kMaxSize / 3 : kMaxSize);
-  check("batch * m", p.batch * p.m, kMaxSize);
-  check("batch * n", p.weight.batch_stride != 0 ? p.batch * p.n : 0, kMaxSize);
+  check_size("batch", p.batch);
+  check_size("m", p.m);
+  check_size("n", p.n);
+  check_size("k", p.k, p.x.dtype == HOTGEMM_F32 ? kMaxSize / 3 : kMaxSize);
+  check_size("batch * m", p.batch * p.m);
+  check_size("batch * n", p.weight.batch_stride != 0 ? p.batch * p.n : 0);
 }
 
 void check_matrix(const Argument& argument, int x_dtype, bool may_be_fp32) {
@@ -63,14 +57,7 @@ void check_matrix(const Argument& argument, int x_dtype, bool may_be_fp32) {
   require(matrix.dtype == x_dtype || (may_be_fp32 && matrix.dtype == HOTGEMM_F32), argument.name,
           " must have x's dtype, ", dtype_name(x_dtype), may_be_fp32 ? ", or float32" : "", ", but has ",
           dtype_name(matrix.dtype));
-  require(std::min({matrix.batch_stride, matrix.row_stride, matrix.column_stride}) >= 0, argument.name,
-          " must have no negative stride, but has (", matrix.batch_stride, ", ", matrix.row_stride, ", ",
-          matrix.column_stride, ")");
-  const auto reach = [&](int i, int64_t stride) {
-    return static_cast<double>(argument.sizes.at(i) - 1) * static_cast<double>(stride);
-  };
-  require(reach(0, matrix.batch_stride) + reach(1, matrix.row_stride) + reach(2, matrix.column_stride) < 1e17,
-          argument.name, "'s strides reach beyond any memory");
+  check_strides(argument.name, matrix, argument.sizes);
 }
 
 bool same_elements(const Matrix& a, const Matrix& b, const std::array<int64_t, 3>& sizes) {
@@ -79,6 +66,21 @@ bool same_elements(const Matrix& a, const Matrix& b, const std::array<int64_t, 3
 }
 
 }  // namespace
+
+void check_size(const char* name, int64_t size, int64_t most) {
+  require(size >= 0 && size <= most, name, " must be between 0 and ", most, ", but is ", size);
+}
+
+void check_strides(const char* name, const hotgemm_matrix& matrix, const std::array<int64_t, 3>& sizes) {
+  require(std::min({matrix.batch_stride, matrix.row_stride, matrix.column_stride}) >= 0, name,
+          " must have no negative stride, but has (", matrix.batch_stride, ", ", matrix.row_stride, ", ",
+          matrix.column_stride, ")");
+  const auto reach = [&](int i, int64_t stride) {
+    return static_cast<double>(sizes.at(i) - 1) * static_cast<double>(stride);
+  };
+  require(reach(0, matrix.batch_stride) + reach(1, matrix.row_stride) + reach(2, matrix.column_stride) < 1e17, name,
+          "'s strides reach beyond any memory");
+}
 
 void check_quantization(const hotgemm_quantization& quantization, int64_t k) {
   const auto [format, group_size, reordered] = quantization;

@@ -4,6 +4,7 @@
 #include <hotgemm/hotgemm.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "plan/error.h"
@@ -26,6 +27,11 @@ Struct read_sized(const Struct* given, size_t least, const char* name) {
   return whole;
 }
 
+// Leaves room to round a size up to whole tiles within an int.
+constexpr int64_t kMaxSize = (int64_t{1} << 31) - (1 << 16);
+
+void check_size(const char* name, int64_t size, int64_t most = kMaxSize);
+void check_strides(const char* name, const hotgemm_matrix& matrix, const std::array<int64_t, 3>& sizes);
 void check_quantization(const hotgemm_quantization& quantization, int64_t k);
 
 // Sizes, dtypes, strides and options: all that planning relies on.

@@ -19,4 +19,7 @@ driver::Kernel pack_kernel(Format format);
 // `dtype` is that of x and the gain where both have aligned, contiguous 16-bit rows, and otherwise 0.
 driver::Kernel prepare_kernel(Activations to, int dtype);
 
+driver::Kernel repack_kernel(int bits, bool to_packed);
+driver::Kernel quantize_kernel(int format);  // a hotgemm_format
+
 }  // namespace hotgemm

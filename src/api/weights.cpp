@@ -1,0 +1,106 @@
+// The C API's functions that make and read quantized weights.
+#include <vector>
+
+#include "api/check.h"
+#include "api/footprint.h"
+#include "api/status.h"
+#include "kernels/params.h"
+#include "kernels/plain_layout.h"
+#include "launch/kernels.h"
+
+namespace hotgemm {
+namespace {
+
+hotgemm_plain_weight read_weight(const hotgemm_plain_weight* given) {
+  const hotgemm_plain_weight weight = read_sized(given, sizeof(hotgemm_plain_weight), "plain_weight");
+  check_size("n", weight.n);
+  check_size("k", weight.k);
+  require(weight.quantization.format != HOTGEMM_DENSE, "quantization.format must not be HOTGEMM_DENSE");
+  check_quantization(weight.quantization, weight.k);
+  return weight;
+}
+
+struct Buffer {
+  const char* name;
+  const void* data;
+  int alignment;
+  Footprint footprint;
+};
+
+Buffer buffer(const char* name, const void* data, int alignment, int64_t bytes) {
+  return {name, data, alignment, Footprint::of_bytes(data, bytes)};
+}
+
+// The plain form's arrays and `other` must be there, aligned and apart.
+void check_buffers(const hotgemm_plain_weight& weight, bool is_written, const Buffer& other) {
+  const PlainLayout plain = plain_layout(weight);
+  const bool int4 = weight.quantization.format == HOTGEMM_INT4;
+  const bool reordered = weight.quantization.reordered != 0;
+  require(int4 || weight.zero_points == nullptr, "only int4 has zero_points");
+  require(reordered || weight.order == nullptr, "order must be null unless quantization.reordered is set");
+  const bool has_zero_points = int4 && (is_written || weight.zero_points != nullptr);
+  const std::vector<Buffer> buffers{buffer("codes", weight.codes, 1, weight.n * plain.row_bytes),
+                                    buffer("scales", weight.scales, 4, 4 * plain.scales()),
+                                    buffer("zero_points", weight.zero_points, 1, has_zero_points ? plain.scales() : 0),
+                                    buffer("order", weight.order, 4, reordered ? 4 * weight.k : 0), other};
+  for (auto one = buffers.begin(); one != buffers.end(); ++one) {
+    if (one->footprint.empty()) continue;
+    require(one->data != nullptr, one->name, " is null");
+    require(reinterpret_cast<uintptr_t>(one->data) % one->alignment == 0, one->name, " must be aligned to ",
+            one->alignment, " bytes");
+    for (auto earlier = buffers.begin(); earlier != one; ++earlier) {
+      require(!one->footprint.overlaps(earlier->footprint), one->name, " must not overlap ", earlier->name);
+    }
+  }
+}
+
+// The kernels loop over their work, so the grid need only fill the device.
+void launch_over(int64_t threads, const driver::Kernel& kernel, const void* params, void* stream) {
+  if (threads == 0) return;
+  const int64_t blocks = std::min(ceil_div(threads, kWeightThreads), int64_t{32} * driver::current_device().sms);
+  driver::launch(kernel, params, {static_cast<int>(blocks), kWeightThreads, 1, 0, false, true}, stream);
+}
+
+void repack(const hotgemm_plain_weight& weight, const void* packed, bool to_packed, void* stream) {
+  const RepackParams params{weight, plain_layout(weight), packed_layout(weight),
+                            static_cast<uint8_t*>(const_cast<void*>(packed))};
+  check_buffers(weight, !to_packed, buffer("packed", packed, 16, params.packed.bytes));
+  launch_over(ceil_div(params.packed.bytes, kPieceBytes),
+              repack_kernel(code_bits(weight.quantization.format), to_packed), &params, stream);
+}
+
+void quantize(const hotgemm_matrix* matrix, const hotgemm_plain_weight& weight, void* stream) {
+  require(matrix != nullptr, "matrix is null");
+  require(matrix->dtype >= HOTGEMM_F16 && matrix->dtype <= HOTGEMM_F32, "matrix.dtype must be a hotgemm_dtype, but is ",
+          matrix->dtype);
+  require(weight.quantization.reordered == 0, "quantization.reordered must be 0: hotgemm_quantize chooses no order");
+  const std::array<int64_t, 3> sizes{1, weight.n, weight.k};
+  check_strides("matrix", *matrix, sizes);
+  check_buffers(weight, true, {"matrix.data", matrix->data, bytes_of(matrix->dtype), Footprint::of(*matrix, sizes)});
+  const QuantizeParams params{weight, plain_layout(weight), *matrix};
+  launch_over(params.plain.scales() * kWarpThreads, quantize_kernel(weight.quantization.format), &params, stream);
+}
+
+}  // namespace
+}  // namespace hotgemm
+
+using namespace hotgemm;  // NOLINT(google-build-using-namespace)
+
+hotgemm_status hotgemm_quantize(const hotgemm_matrix* matrix, const hotgemm_plain_weight* plain, void* stream) {
+  return status_of([&] { quantize(matrix, read_weight(plain), stream); });
+}
+
+hotgemm_status hotgemm_packed_bytes(const hotgemm_plain_weight* plain, size_t* bytes) {
+  return status_of([&] {
+    require(bytes != nullptr, "bytes is null");
+    *bytes = packed_layout(read_weight(plain)).bytes;
+  });
+}
+
+hotgemm_status hotgemm_pack(const hotgemm_plain_weight* plain, void* packed, void* stream) {
+  return status_of([&] { repack(read_weight(plain), packed, true, stream); });
+}
+
+hotgemm_status hotgemm_unpack(const void* packed, const hotgemm_plain_weight* plain, void* stream) {
+  return status_of([&] { repack(read_weight(plain), packed, false, stream); });
+}
