@@ -13,15 +13,16 @@ std::vector<std::string> compiled_kernels() { return nlohmann::json::parse(hotge
 // Long enough in K to go round a ring of stages, and wide enough for several tiles.
 Case survey_case(uint64_t seed) {
   Random random(seed);
-  Case c{.m = random.size(random.among({16, 280, 600})), .n = random.between(130, 600), .seed = seed};
-  c.k = random.between(300, c.m <= 64 ? 2200 : 900);
+  Case c{.m = random.size(random.among({16, 280, 400})), .n = random.between(130, 520), .seed = seed};
+  c.k = random.between(300, c.m <= 32 ? 2200 : 800);
+  if (random.one_in(2)) c.n = c.n / 8 * 8;
   if (!random.one_in(4)) c.k = c.k / 8 * 8;
   if (c.m * c.n < 20000 && random.one_in(6)) c.batch = 2;
   draw_dtypes(random, c);
   if (random.one_in(2)) draw_aligned_layouts(random, c);
   random.one_in(4) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
   draw_weight_format(random, c);
-  c.sm_limit = random.among({0, 0, 0, 4, 8});
+  c.sm_limit = random.among({0, 0, 0, 2, 2, 8});
   c.constant_weight = random.one_in(2);
   c.portable = random.one_in(10);
   return c;
@@ -32,26 +33,52 @@ struct Sample {
   Plan plan;
 };
 
-// Split or not, with x shared or not, with the weight shared or not.
-using Manner = std::array<bool, 3>;
-using Survey = std::map<std::string, std::map<Manner, Sample>>;
+// What sends a launch down one of a kernel's paths or another.
+std::vector<std::string> traits_of(const Case& c, const Plan& plan) {
+  const bool plain_output = c.out_dtype != HOTGEMM_F32 && c.n % 8 == 0 && !c.out.transposed && c.beta == 0 &&
+                            c.activation == HOTGEMM_IDENTITY && !c.residual && !c.residual_is_out;
+  const bool rounds = plan.family == "wide" && int64_t{plan.blocks} * plan.tile[0] * plan.tile[1] < c.m * c.n;
+  std::vector<std::string> traits{plan.split > 1 ? "split" : "whole"};
+  if (plan.share[0] > 1) traits.emplace_back("x multicast");
+  if (plan.share[1] > 1) traits.emplace_back("weight multicast");
+  if (plan.split > 1 && plan.share[0] * plan.share[1] > 1) traits.emplace_back("split with multicast");
+  if (rounds) traits.emplace_back(plain_output ? "several tiles a block, plain output" : "several tiles a block");
+  if (c.is_gated()) traits.emplace_back("gated");
+  if (c.is_quantized()) traits.push_back("groups of " + std::to_string(c.quantization.group_size));
+  if (!c.is_quantized() && !plan.packs && c.x.transposed) traits.emplace_back("x transposed");
+  if (!c.is_quantized() && !plan.packs && c.weight.transposed) traits.emplace_back("weight transposed");
+  return traits;
+}
 
-// Asks the planner about random problems until every kernel has come up, and keeps one sample of each manner.
+using Samples = std::map<std::string, Sample>;  // by trait
+using Survey = std::map<std::string, Samples>;  // by kernel
+
+// Asks the planner about random problems until every kernel has come up, and keeps a random sample of each trait.
 Survey take_survey() {
-  constexpr int kFewestProblems = 300;
-  constexpr int kMostProblems = 5000;
+  constexpr int kFewestProblems = 1000;
+  constexpr int kMostProblems = 10000;
   const size_t kernels = backend::has_hopper() ? compiled_kernels().size() : 0;
   Survey survey;
-  std::map<std::pair<std::string, Manner>, int> seen;
+  std::map<std::string, int> seen;
   Random random(0);
   for (int seed = 0; seed < kFewestProblems || (survey.size() < kernels && seed < kMostProblems); ++seed) {
     const Case c = survey_case(seed);
     for (const Plan& plan : plans_of(c)) {
-      const Manner manner{plan.split > 1, plan.share[0] > 1, plan.share[1] > 1};
-      if (random.one_in(++seen[{plan.kernel, manner}])) survey[plan.kernel].insert_or_assign(manner, Sample{c, plan});
+      for (const std::string& trait : traits_of(c, plan)) {
+        if (random.one_in(++seen[plan.kernel + trait])) survey[plan.kernel].insert_or_assign(trait, Sample{c, plan});
+      }
     }
   }
   return survey;
+}
+
+// Runs enough of the samples to have covered all of their traits.
+void cover(const Samples& samples, std::set<std::string>& covered) {
+  for (const auto& [trait, sample] : samples) {
+    if (covered.contains(trait)) continue;
+    EXPECT_TRUE(Product(sample.problem).is_right(sample.plan.text));
+    for (const std::string& also : traits_of(sample.problem, sample.plan)) covered.insert(also);
+  }
 }
 
 const Survey& survey() {
@@ -67,7 +94,8 @@ TEST_P(Kernel, IsRight) {
     if (!backend::has_hopper()) GTEST_SKIP() << "this kernel needs Hopper";
     FAIL() << "the planner offers this kernel for no problem that survey_case draws";
   }
-  for (const auto& [manner, sample] : found->second) EXPECT_TRUE(Product(sample.problem).is_right(sample.plan.text));
+  std::set<std::string> covered;
+  cover(found->second, covered);
 }
 
 INSTANTIATE_TEST_SUITE_P(Every, Kernel, testing::ValuesIn(compiled_kernels()),
@@ -76,16 +104,17 @@ INSTANTIATE_TEST_SUITE_P(Every, Kernel, testing::ValuesIn(compiled_kernels()),
 // Few enough launches for compute-sanitizer.
 using Smoke = DeviceTest;
 
-TEST_F(Smoke, EveryFamilyInEveryManner) {
-  std::set<std::pair<std::string, Manner>> done;
+TEST_F(Smoke, EveryTraitOfEveryFamilyAndFormat) {
+  std::map<std::string, std::set<std::string>> covered;
   for (const auto& [kernel, samples] : survey()) {
-    for (const auto& [manner, sample] : samples) {
-      if (done.emplace(sample.plan.family, manner).second) {
-        EXPECT_TRUE(Product(sample.problem).is_right(sample.plan.text));
-      }
+    std::set<std::string>& of_family = covered[samples.begin()->second.plan.family];
+    cover(samples, of_family);
+    const Sample& any = samples.begin()->second;
+    if (of_family.insert(kernel.substr(0, kernel.rfind('_'))).second) {
+      EXPECT_TRUE(Product(any.problem).is_right(any.plan.text));
     }
   }
-  EXPECT_FALSE(done.empty());
+  EXPECT_FALSE(covered.empty());
 }
 
 }  // namespace

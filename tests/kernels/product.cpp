@@ -62,7 +62,8 @@ std::vector<Plan> plans_of(const Case& c) {
   }
   std::vector<Plan> plans;
   for (const auto& plan : nlohmann::json::parse(json)) {
-    plans.push_back({plan.at("plan"), plan.at("kernel"), plan.at("family"), plan.at("split"), plan.at("share")});
+    plans.push_back({plan.at("plan"), plan.at("kernel"), plan.at("family"), plan.at("split"), plan.at("blocks"),
+                     plan.at("tile"), plan.at("share"), !plan.at("packs").empty()});
   }
   return plans;
 }

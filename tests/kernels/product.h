@@ -19,8 +19,9 @@ class DeviceTest : public testing::Test {
 
 struct Plan {
   std::string text, kernel, family;
-  int split;
-  std::array<int, 2> share;
+  int split, blocks;
+  std::array<int, 2> tile, share;
+  bool packs;
 };
 
 // Every plan that the planner considers, its choice first. It needs no operands, so it is cheap.
