@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import json
 from types import SimpleNamespace
 
@@ -235,6 +236,7 @@ class TestTiming:
         with pytest.raises(IndexError):
             timing.chain({"short of copies": [None].__getitem__}, copies=2)
         assert imaginary.capturing is None
+        assert gc.isenabled()
 
     @pytest.mark.parametrize("weight_bytes", [2**19, 2**25, 2**31])
     def test_the_other_copies_overflow_l2(self, weight_bytes):

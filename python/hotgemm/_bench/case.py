@@ -39,7 +39,8 @@ class Case:
         def matrix(rows: int, columns: int, letter: str) -> torch.Tensor:
             if letter == "t":
                 return matrix(columns, rows, "n").T
-            return torch.randn(rows, columns, dtype=DTYPES[self.dtype], device=device)
+            make = torch.empty if device == "meta" else torch.randn  # a meta randn imports half of torch.compile
+            return make(rows, columns, dtype=DTYPES[self.dtype], device=device)
 
         return matrix(self.m, self.k, self.layout[0]), matrix(self.k, self.n, self.layout[1]).T
 

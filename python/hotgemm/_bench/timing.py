@@ -4,11 +4,13 @@ Every call is replayed from a CUDA graph, so the host's speed is not measured, a
 drifting clock favours none of them.
 """
 
+import contextlib
 import functools
+import gc
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from statistics import median
 from typing import NamedTuple
 
@@ -79,7 +81,7 @@ def _capture(calls: Mapping[str, Call], indices: list[int]) -> dict[str, torch.c
     graphs = {name: torch.cuda.CUDAGraph() for name in calls}
     pool = torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())), _no_garbage_collection():
         for call in calls.values():
             call(0)  # whatever is set up on first use must not be captured
         torch.cuda.synchronize()
@@ -92,6 +94,18 @@ def _capture(calls: Mapping[str, Call], indices: list[int]) -> dict[str, torch.c
                 graphs[name].capture_end()
     torch.cuda.synchronize()
     return graphs
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Destroying an old graph in the middle of a capture would invalidate it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _time_replay(graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
