@@ -1,0 +1,126 @@
+#include "plan/planner.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+#include <set>
+
+#include "plan/error.h"
+
+namespace hotgemm {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+const Device& h100() { return card_named("H100"); }
+
+Shape product(int m, int n, int k, Format format = Format::kF16) {
+  Shape shape{format, 1, m, n, k};
+  shape.prepared = geometry(format).activations != Activations::kUnchanged;
+  shape.plain_output = format != Format::kF32 && format != Format::kTf32;
+  shape.groups_per_step = is_int4(format) ? 1 : 0;
+  return shape;
+}
+
+Shape random_shape(std::mt19937& random) {
+  const auto size = [&] { return 1 + static_cast<int>(random() % (1U << random() % 17)); };
+  Shape shape = product(size(), size(), size(), static_cast<Format>(random() % 10));
+  if (!is_quantized(shape.format)) shape.weight_layout = static_cast<Layout>(random() % 3);
+  if (!shape.prepared) shape.x_layout = static_cast<Layout>(random() % 3);
+  return shape;
+}
+
+TEST(Planner, DecodingStreamsTheWeightThroughMostOfTheChip) {
+  for (const int m : {1, 16, 64}) {
+    const Plan plan = best_plan(product(m, 4096, 14336), h100());
+    EXPECT_THAT(plan.info().family, testing::AnyOf(Family::kDirect, Family::kSwapped));
+    EXPECT_GE(plan.blocks, 96);
+    EXPECT_EQ(plan.scratch.bytes, 0);
+  }
+}
+
+TEST(Planner, PrefillIsPersistent) {
+  const Plan plan = best_plan(product(8192, 28672, 4096), h100());
+  EXPECT_EQ(plan.info().family, Family::kWide);
+  EXPECT_EQ(plan.blocks, h100().sms);
+}
+
+TEST(Planner, ASmallWeightWithALongKIsSplit) { EXPECT_GE(best_plan(product(32, 256, 7168), h100()).split, 4); }
+
+TEST(Planner, UnalignedPrefillStaysOnWgmma) {
+  Shape shape = product(4095, 4097, 4099);
+  shape.weight_layout = shape.x_layout = Layout::kIrregular;
+  shape.plain_output = false;
+  const Plan plan = best_plan(shape, h100());
+  EXPECT_EQ(plan.info().family, Family::kWide);
+  EXPECT_TRUE(plan.scratch.packed_x && plan.scratch.packed_weight);
+}
+
+TEST(Planner, TransposedOperandsAreReadInPlace) {
+  for (const int m : {64, 4096}) {
+    Shape shape = product(m, 4096, 4096);
+    shape.weight_layout = shape.x_layout = Layout::kMnMajor;
+    EXPECT_EQ(best_plan(shape, h100()).scratch.bytes, 0);
+  }
+}
+
+TEST(Planner, EveryShapeHasAPlanThatFitsEveryCardAndLimit) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  for (int i = 0; i < 3000; ++i) {
+    Shape shape = random_shape(random);
+    shape.sm_limit = random() % 3 == 0 ? static_cast<int>(random() % 100) : 0;
+    shape.batch_invariant = random() % 4 == 0;
+    const Device& card = known_cards()[random() % known_cards().size()];
+    const Plan plan = best_plan(shape, card);
+    SCOPED_TRACE(concat(shape.m, 'x', shape.n, 'x', shape.k, " on ", card.name, ": ", to_text(plan)));
+    EXPECT_LE(plan.shared_bytes, card.shared_bytes);
+    EXPECT_GT(plan.predicted_us, 0);
+    EXPECT_TRUE(card.is_hopper() || plan.info().family == Family::kPortable);
+    EXPECT_TRUE(shape.sm_limit == 0 || plan.blocks <= shape.sm_limit);
+    EXPECT_EQ(to_text(named_plan(to_text(plan), shape, card)), to_text(plan));
+  }
+}
+
+TEST(Planner, BatchInvarianceDividesKAlikeForEveryM) {
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
+  for (int i = 0; i < 200; ++i) {
+    Shape shape = random_shape(random);
+    shape.batch_invariant = true;
+    std::set<int> splits;
+    for (const int m : {1, 7, 100, 3000}) {
+      shape.m = m;
+      for (const Plan& plan : ranked_plans(shape, h100())) {
+        splits.insert(plan.split);
+        EXPECT_EQ(plan.ways, 1);
+        EXPECT_THAT(plan.info().family, testing::AnyOf(Family::kSwapped, Family::kWide));
+      }
+    }
+    EXPECT_EQ(splits.size(), 1);
+  }
+}
+
+TEST(Planner, RefusesWhatCannotRun) {
+  const Shape shape = product(8, 512, 512);
+  const auto refusal = [&](const char* text, const char* cause) {
+    EXPECT_THAT([&] { named_plan(text, shape, h100()); }, ThrowsMessage<Error>(HasSubstr(cause)));
+  };
+  refusal("fast", "kernel's name");
+  refusal("swapped_bf16_8 rows=64 stages=2", "another format");
+  refusal("swapped_f16_8 rows=64 stages=32", "shared memory");
+  refusal("swapped_f16_8 rows=64 stages=two", "a number");
+  refusal("swapped_f16_8 rows=64 colour=2", "unknown field");
+
+  Device turing = card_named("A100");
+  turing.capability = 75;
+  EXPECT_THAT([&] { best_plan(shape, turing); }, ThrowsMessage<Error>(HasSubstr("sm_75")));
+}
+
+TEST(Cards, AreFoundAsPeopleWriteThem) {
+  for (const char* name : {"h100", " H100 ", "NVIDIA H100 80GB HBM3"}) EXPECT_EQ(card_named(name).name, "H100");
+  EXPECT_EQ(card_named("NVIDIA GeForce RTX-4090").capability, 89);
+  EXPECT_THAT([] { card_named("V100"); }, ThrowsMessage<Error>(HasSubstr("H200")));
+}
+
+}  // namespace
+}  // namespace hotgemm

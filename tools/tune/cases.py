@@ -1,0 +1,72 @@
+"""The products that the cost model is fitted on, and how they are written: `FORMAT:MxNxK`, then `:LAYOUT` if not nt."""
+
+import math
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from hotgemm import _capi
+
+DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "f32": torch.float32}
+QUANTIZED = {"int4": 1, "ternary": 2, "int8": 3, "fp8": 4, "fp8_block": 5}
+
+# N and K of linear layers, with projections merged as inference engines merge them.
+LAYERS = {
+    "Llama 3.1 8B": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
+    "Llama 3.1 70B, an eighth": [(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)],
+    "Llama 3.2 1B": [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)],
+    "Qwen2.5 7B": [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)],
+    "Qwen3 30B A3B": [(5120, 2048), (2048, 4096), (128, 2048), (1536, 2048), (2048, 768)],
+    "Qwen3 32B, a half": [(5120, 5120), (5120, 4096), (25600, 5120), (5120, 12800)],
+    "DeepSeek V3": [(256, 7168), (2112, 7168), (576, 7168), (7168, 2048)],
+    "SmolLM2 135M": [(960, 576), (576, 1536), (49152, 576)],
+}
+
+
+class Case(NamedTuple):
+    format: str
+    m: int
+    n: int
+    k: int
+    layout: str = "nt"  # of a @ b, where t is stored transposed
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        name, sizes, *layout = text.split(":")
+        m, n, k = map(int, sizes.split("x"))
+        return cls(name, m, n, k, *layout)
+
+    def __str__(self) -> str:
+        return f"{self.format}:{self.m}x{self.n}x{self.k}" + ("" if self.layout == "nt" else f":{self.layout}")
+
+    def operands(self, device: str, copies: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
+        """Random x, and a stack of dense weights."""
+
+        def matrices(count: int, rows: int, k_major: bool) -> torch.Tensor:
+            sizes = (rows, self.k) if k_major else (self.k, rows)
+            stack = torch.randn(count, *sizes, dtype=DTYPES.get(self.format, torch.float16), device=device)
+            return stack if k_major else stack.mT
+
+        return matrices(1, self.m, self.layout[0] == "n")[0], matrices(copies, self.n, self.layout[1] == "t")
+
+    def options(self, plan: str | None = None, constant_weight: bool = False) -> _capi.Options:
+        return _capi.Options(plan=plan, constant_weight=constant_weight, allow_tf32=self.format == "tf32")
+
+    def problem(self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor | None = None) -> _capi.Problem:
+        """To run it in a quantized format, point its weight at a packed one."""
+        problem = _capi.problem(x, weight, out)
+        problem.quantization = _capi.Quantization(QUANTIZED.get(self.format, 0), 128 if self.format == "int4" else 0)
+        return problem
+
+
+def sample(formats: list[str], seed: int) -> Iterator[Case]:
+    """Real layers without end. M is spread evenly in its logarithm, with extra weight on decoding's batch sizes."""
+    chance = random.Random(seed)
+    layers = [layer for model in LAYERS.values() for layer in model]
+    while True:
+        for n, k in chance.sample(layers, len(layers)):
+            low, high = chance.choice([(1, 16), (17, 64), (65, 256), (65, 256), (257, 16384)])
+            m = round(math.exp(chance.uniform(math.log(low), math.log(high))))
+            yield Case(chance.choice(formats), min(m, int(1e12 / n / k)), n, k)

@@ -1,0 +1,154 @@
+"""Checks and times many plans for each product, and appends one line of JSON a product for `fit.py`."""
+
+import itertools
+import json
+import random
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+import torch
+import typer
+from cases import QUANTIZED, Case, sample
+
+import hotgemm
+from hotgemm import _capi
+from hotgemm._bench import timing
+
+Times = dict[str, tuple[float, float]]  # microseconds cold and in a chain, by plan
+
+NEIGHBOURING_VALUES = {
+    "prefetch": (0, 4, 8, 16),
+    "read_once": (0, 1, 2, 3),
+    "share_x": (1, 2, 4),
+    "share_weight": (1, 2, 4),
+    "ways": (1, 2, 4),
+    "band": (2, 4, 8, 16),
+}
+
+
+class Rig:
+    """One product's operands on the GPU, with enough copies of the weight to keep it out of L2."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.x, dense = case.operands("cuda", timing.copies_for(2 * case.n * case.k))
+        self.dense = self.weights = list(dense)
+        if case.format in QUANTIZED:
+            first = hotgemm.quantize(dense[0], case.format)
+            more = range(1, timing.copies_for(first.nbytes))
+            self.weights = [first, *(hotgemm.quantize(dense[i % len(dense)], case.format) for i in more)]
+        self.out = self.x.new_empty(case.m, case.n)
+        self.problems = [case.problem(self.x, dense[0], self.out) for _ in self.weights]
+        for problem, weight in zip(self.problems, self.weights, strict=True):
+            problem.weight.data = (weight._stored if case.format in QUANTIZED else weight).data_ptr()
+        torch.set_float32_matmul_precision("high" if case.format == "tf32" else "highest")
+        restored = self.weights[0].dequantize().to(self.x.dtype) if case.format in QUANTIZED else dense[0]
+        self.expected = self.x @ restored.T
+
+    def can_run(self, plan: str) -> bool:
+        try:
+            _capi.scratch_bytes(self.problems[0], self.case.options(plan))
+        except ValueError:
+            return False
+        return True
+
+    def call(self, plan: str, constant_weight: bool = False) -> timing.Call:
+        if plan == "torch":
+            return lambda i: torch.mm(self.x, self.dense[i % len(self.dense)].T, out=self.out)
+        options = self.case.options(plan, constant_weight)
+        return lambda i: _capi.gemm(self.problems[i % len(self.problems)], options)
+
+    def wrong(self, plans: list[str]) -> list[str]:
+        errors = []
+        for plan in plans:
+            self.out.fill_(torch.nan)
+            self.call(plan)(0)
+            errors.append(torch.linalg.vector_norm(self.out - self.expected, dtype=torch.float32))
+        allowed = torch.linalg.vector_norm(self.expected, dtype=torch.float32)
+        allowed *= 0.04 if self.case.format in QUANTIZED else 0.005
+        return [plan for plan, right in zip(plans, (torch.stack(errors) < allowed).tolist(), strict=True) if not right]
+
+    def time(self, plans: list[str]) -> Times:
+        long_running = self.case.m * self.case.n * self.case.k > 5e10
+        cold = timing.cold({plan: self.call(plan) for plan in plans}, rounds=3 if long_running else 5)
+        chain = self.short_chains(plans, launches=3 if long_running else 12)
+        return {plan: (round(cold[plan], 2), round(chain[plan], 2)) for plan in plans}
+
+    def short_chains(self, plans: list[str], launches: int) -> dict[str, float]:
+        """Cheaper than `timing.chain`: each plan takes up the rotation of weights where the one before left it."""
+        calls = {
+            plan: lambda i, call=self.call(plan, constant_weight=True), first=turn * launches: call(first + i)  # noqa: B008
+            for turn, plan in enumerate(plans)
+        }
+        graphs = list(timing._capture(calls, list(range(launches))).values())
+        rounds = [[torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)] for _ in range(4)]
+        for marks in rounds:
+            marks[0].record()
+            for graph, mark in zip(graphs, marks[1:], strict=True):
+                graph.replay()
+                mark.record()
+        torch.cuda.synchronize()
+        return {
+            plan: 1e3 * median(marks[turn].elapsed_time(marks[turn + 1]) for marks in rounds[1:]) / launches
+            for turn, plan in enumerate(plans)
+        }
+
+
+def neighbours(plan: str) -> Iterator[str]:
+    """The plan with one decision changed, including those that the planner makes by rule."""
+    kernel, *words = plan.split()
+    fields = {name: int(value) for name, value in (word.split("=") for word in words)}
+    if "stages" not in fields:
+        return
+    stages, depth = fields["stages"], fields.get("depth", 1)
+    changes = [{name: value} for name, values in NEIGHBOURING_VALUES.items() for value in values]
+    changes += [{"depth": other, "stages": stages * depth // other} for other in (1, 2, 4, 8)]
+    changes += [{"stages": stages + more} for more in (-2, -1, 1)]
+    for change in changes:
+        yield " ".join([kernel, *(f"{name}={value}" for name, value in (fields | change).items())])
+
+
+def measure(case: Case, best: int, others: int, refine: int) -> dict[str, object]:
+    rig = Rig(case)
+    ranked = _capi.list_plans(rig.problems[0], case.options())
+    plausible = [plan["plan"] for plan in ranked if plan["predicted_us"] < 2 * ranked[0]["predicted_us"]]
+    plans = plausible[:best] + random.sample(plausible[best:], min(others, len(plausible[best:])))
+    wrong = rig.wrong(plans)
+    times = rig.time(["torch", *plans])
+    # Times compare only within a group, since the clock follows the load.
+    groups = [times]
+    if refine:
+        winners = sorted(plans, key=lambda plan: times[plan][0] * times[plan][1])[:refine]
+        nearby = filter(rig.can_run, itertools.chain(winners, *map(neighbours, winners)))
+        plans = list({_capi.explain(rig.problems[0], case.options(plan))["plan"]: None for plan in nearby})
+        wrong += rig.wrong(plans)
+        groups.append(rig.time(["torch", *plans]))
+    return {"case": str(case), "card": torch.cuda.get_device_name(), "groups": groups, "wrong": wrong}
+
+
+def main(
+    output: Path,
+    cases: Annotated[list[str] | None, typer.Argument(help="Such as f16:16x4096x4096; by default, a sample.")] = None,
+    formats: Annotated[str, typer.Option(help="The formats to sample, with commas between.")] = "f16",
+    seconds: Annotated[float, typer.Option(help="Start no product after this long.")] = 120,
+    best: Annotated[int, typer.Option(help="Time this many of the planner's favourites,")] = 30,
+    others: Annotated[int, typer.Option(help="and this many more at random,")] = 20,
+    refine: Annotated[int, typer.Option(help="and then the neighbours of this many winners.")] = 0,
+    seed: int = 0,
+) -> None:
+    deadline = time.monotonic() + seconds
+    for case in map(Case.parse, cases) if cases else sample(formats.split(","), seed):
+        if time.monotonic() > deadline:
+            break
+        result = measure(case, best, others, refine)
+        with output.open("a") as lines:
+            print(json.dumps(result), file=lines)
+        if result["wrong"]:
+            print(f"{case} is wrong under {result['wrong']}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
