@@ -5,6 +5,7 @@ from ._explain import explain
 from ._linear import linear
 from ._matmul import matmul
 from ._options import options
+from ._quantized.weight import QuantizedWeight, quantize
 
-__all__ = ["compat", "explain", "linear", "matmul", "options"]
+__all__ = ["QuantizedWeight", "compat", "explain", "linear", "matmul", "options", "quantize"]
 __version__: str = _capi.build_info()["version"]

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from . import _activations, _linear, _ops, _options, _results, _routing
+from ._quantized import product as quantized
+from ._quantized.weight import QuantizedWeight
 
 
 def explain(
     x: Tensor,
-    weight: Tensor,
+    weight: _linear.Weight,
     bias: Tensor | None = None,
     *,
     out: Tensor | None = None,
@@ -31,7 +33,7 @@ def explain(
     Args:
         card: A name such as "H100". The tensors are then planned as if they were on that GPU, which need not be here.
     """
-    if not isinstance(x, Tensor) or not isinstance(weight, Tensor):
+    if not isinstance(x, Tensor) or not isinstance(weight, (QuantizedWeight, Tensor)):
         raise TypeError(f"hotgemm: x and weight must be tensors, but are {type(x).__name__}, {type(weight).__name__}")
     if x.dtype not in _routing.KERNEL_DTYPES:
         return _left_to_pytorch(f"hotgemm has no kernel for {x.dtype}")
@@ -48,9 +50,11 @@ def explain(
     flags = _options.flags(x.dtype) | _results.flag(x, out, out_dtype)
     if constant_weight:
         flags |= _options.CONSTANT_WEIGHT
-    answer = _ops.explain_linear(
-        card or "", out, x, weight, flags, bias, gain, eps, _activations.code(activation), residual
-    )
+    rest = (flags, bias, gain, eps, _activations.code(activation), residual)
+    if isinstance(weight, Tensor):
+        answer = _ops.explain_linear(card or "", out, x, weight, *rest)
+    else:
+        answer = quantized.explain(card or "", out, x, weight, *rest)
     plan: dict[str, Any] = json.loads(answer)
     return plan
 

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from . import _activations, _autograd, _ops, _options, _results, _routing, _unfused
+from ._quantized import product as quantized
+from ._quantized.weight import QuantizedWeight
+
+Weight = Tensor | QuantizedWeight
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     *,
     out: Tensor | None = None,
@@ -26,7 +30,7 @@ def linear(
 
     Args:
         x: `[..., K]`, with any strides.
-        weight: `[N, K]`, of x's dtype.
+        weight: `[N, K]`, of x's dtype, or a `QuantizedWeight`, for which an x on a GPU is float16 or bfloat16.
         bias: `[N]`.
         out: Receives the result and is returned. It may be `residual`, but may overlap no other input.
         out_dtype: x's dtype, or `torch.float32`.
@@ -38,8 +42,8 @@ def linear(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"hotgemm: x must be a tensor, but is {type(x).__name__}")
-    if not isinstance(weight, Tensor):  # Each other type of weight branches off here.
-        raise TypeError(f"hotgemm: weight must be a tensor, but is {type(weight).__name__}")
+    if not isinstance(weight, (QuantizedWeight, Tensor)):
+        raise TypeError(f"hotgemm: weight must be a tensor or a QuantizedWeight, but is {type(weight).__name__}")
 
     gain, eps = (None, 0.0) if rms_norm is None else split_norm(rms_norm)
     if out is None and _routing.autocast_may_apply():
@@ -63,6 +67,8 @@ def linear(
         rest: tuple[Any, ...] = () if bias is None else (bias,)
     else:
         rest = (bias, gain, eps, _activations.code(activation), residual)
+    if isinstance(weight, QuantizedWeight):
+        return quantized.linear(out, x, weight, flags, rest)
     if out is None:
         return _ops.linear(x, weight, flags, *rest)
     _ops.linear_out(out, x, weight, flags, *rest)
@@ -82,12 +88,12 @@ def split_norm(rms_norm: tuple[Tensor, float]) -> tuple[Tensor, float]:
 
 def autocast(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     gain: Tensor | None,
     residual: Tensor | None,
     out_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, torch.dtype | None]:
+) -> tuple[Tensor, Weight, Tensor | None, Tensor | None, Tensor | None, torch.dtype | None]:
     """The same arguments, as autocast wants them."""
     dtype = _routing.autocast_dtype(x)
     if dtype is None or x.dtype not in _routing.KERNEL_DTYPES:
@@ -100,12 +106,14 @@ def autocast(
     residual = fitting(residual)
     if out_dtype is None and isinstance(residual, Tensor):
         out_dtype = residual.dtype  # as in PyTorch, where adding a 16-bit product to fp32 gives fp32
-    return x.to(dtype), _routing.autocast(weight, dtype), fitting(bias), fitting(gain), residual, out_dtype
+    if isinstance(weight, Tensor):
+        weight = _routing.autocast(weight, dtype)
+    return x.to(dtype), weight, fitting(bias), fitting(gain), residual, out_dtype
 
 
 def _step_by_step(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     gain: Tensor | None,
     eps: float,
@@ -123,7 +131,11 @@ def _step_by_step(
 
     def product(rows: Tensor) -> Tensor:
         if kernel_flags is None:
-            return _unfused.pytorch_linear(rows, weight, bias, widen=widen)
-        return _autograd.linear(rows, weight, bias, kernel_flags | _options.FLOAT_RESULT if widen else kernel_flags)
+            matrix = weight if isinstance(weight, Tensor) else weight.dequantize(x.dtype)
+            return _unfused.pytorch_linear(rows, matrix, bias, widen=widen)
+        flags = kernel_flags | _options.FLOAT_RESULT if widen else kernel_flags
+        if isinstance(weight, Tensor):
+            return _autograd.linear(rows, weight, bias, flags)
+        return quantized.differentiable_linear(rows, weight, bias, flags)
 
     return _unfused.linear(product, x, None if gain is None else (gain, eps), activation, residual).to(dtype)

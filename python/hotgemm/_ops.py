@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,12 @@ linear_out: Callable[..., None] = torch.ops.hotgemm.linear_out.default
 explain_linear: Callable[..., str] = torch.ops.hotgemm.explain_linear.default
 matmul: Callable[..., Tensor] = torch.ops.hotgemm.matmul.default
 matmul_out: Callable[..., None] = torch.ops.hotgemm.matmul_out.default
+quantized_linear: Callable[..., Tensor] = torch.ops.hotgemm.quantized_linear.default
+quantized_linear_out: Callable[..., None] = torch.ops.hotgemm.quantized_linear_out.default
+explain_quantized_linear: Callable[..., str] = torch.ops.hotgemm.explain_quantized_linear.default
+quantize: Callable[..., None] = torch.ops.hotgemm.quantize.default
+pack: Callable[..., Tensor] = torch.ops.hotgemm.pack.default
+unpack: Callable[..., None] = torch.ops.hotgemm.unpack.default
 
 
 # Fake kernels give shapes and leave the checks to the real ones: a check here would put a guard on M.
@@ -31,6 +38,10 @@ def _fake_linear(
 ) -> Tensor:
     columns = weight.shape[0] // 2 if activation in _activations.GATED_CODES else weight.shape[0]
     return x.new_empty((*x.shape[:-1], columns), dtype=_result_dtype(x, flags))
+
+
+def _fake_quantized_linear(x: Tensor, packed: Tensor, n: int, k: int, kind: int, *rest: Any, **keywords: Any) -> Tensor:
+    return _fake_linear(x, x.new_empty(n, k), *rest, **keywords)
 
 
 def _fake_matmul(a: Tensor, b: Tensor, flags: int, alpha: float) -> Tensor:
@@ -51,3 +62,6 @@ torch.library.register_fake("hotgemm::linear", _fake_linear)
 torch.library.register_fake("hotgemm::matmul", _fake_matmul)
 torch.library.register_fake("hotgemm::linear_out", _fake_write_to_out)
 torch.library.register_fake("hotgemm::matmul_out", _fake_write_to_out)
+torch.library.register_fake("hotgemm::quantized_linear", _fake_quantized_linear)
+torch.library.register_fake("hotgemm::quantized_linear_out", _fake_write_to_out)
+torch.library.register_fake("hotgemm::unpack", _fake_write_to_out)

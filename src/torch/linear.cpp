@@ -57,6 +57,11 @@ std::vector<int64_t> LinearCall::check(const Matrices& weight, const Tensor* out
   return shape;
 }
 
+Tensor LinearCall::planned_result(const Matrices& weight, const OptionalTensor& out, Flags flags) const {
+  const std::vector<int64_t> shape = check(weight, out ? &*out : nullptr);
+  return out ? *out : allocate(shape, flags.result_dtype(x), Device(torch::headeronly::DeviceType::Meta));
+}
+
 hotgemm_problem LinearCall::epilogue(const Matrices& weight) const {
   hotgemm_problem problem = HOTGEMM_PROBLEM_INIT;
   if (bias) problem.bias = Matrices::of(*bias).broadcast(1, weight.rows).first();
@@ -94,10 +99,7 @@ std::string explain_linear(const std::string& card, const OptionalTensor& out, c
                            int64_t activation, const OptionalTensor& residual) {
   const LinearCall call{x, bias, gain, eps, activation, residual};
   const Matrices dense = dense_weight(weight, x);
-  const std::vector<int64_t> shape = call.check(dense, out ? &*out : nullptr);
-  const Device meta(torch::headeronly::DeviceType::Meta);
-  const Tensor result = out ? *out : allocate(shape, Flags(flags).result_dtype(x), meta);
-  return dense_product(call, dense, result, Flags(flags)).explain(card);
+  return dense_product(call, dense, call.planned_result(dense, out, Flags(flags)), Flags(flags)).explain(card);
 }
 
 }  // namespace hotgemm::binding

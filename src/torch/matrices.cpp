@@ -54,8 +54,9 @@ int64_t Matrices::batch_stride(size_t depth) const {
   return batch_sizes[dim] == 1 ? 0 : batch_strides[dim];
 }
 
-bool Matrices::is_evenly_spaced(Sizes batch) const {
+bool Matrices::is_evenly_spaced(Sizes batch, bool row_by_row) const {
   std::optional<int64_t> expected;
+  if (row_by_row && rows > 1) expected = rows * row_stride;
   for (size_t depth = 0; depth < batch.size(); ++depth) {
     const int64_t size = batch[batch.size() - 1 - depth], stride = batch_stride(depth);
     if (size == 1) continue;

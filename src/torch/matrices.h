@@ -18,8 +18,8 @@ struct Matrices {
   // `depth` counts batch dimensions from the innermost. The stride is 0 along one that is broadcast.
   [[nodiscard]] int64_t batch_stride(size_t depth) const;
 
-  // Whether one stride reaches every matrix of `batch`, in order.
-  [[nodiscard]] bool is_evenly_spaced(Sizes batch) const;
+  // Whether one stride reaches every matrix of `batch` in order, or even every row of them.
+  [[nodiscard]] bool is_evenly_spaced(Sizes batch, bool row_by_row) const;
 
   // The same elements as a tensor of shape [*batch, rows, columns].
   [[nodiscard]] Tensor view(Sizes batch) const;

@@ -3,14 +3,12 @@
 
 #include <torch/csrc/stable/library.h>
 
-#include <optional>
 #include <string>
 
+#include "quantized.h"
 #include "tensors.h"
 
 namespace hotgemm::binding {
-
-using OptionalTensor = std::optional<Tensor>;
 
 Tensor linear(const Tensor& x, const Tensor& weight, int64_t flags, const OptionalTensor& bias,
               const OptionalTensor& gain, double eps, int64_t activation, const OptionalTensor& residual);
@@ -32,6 +30,11 @@ inline void implement_products(torch::stable::detail::StableLibrary& backend) {
   backend.impl("linear_out", TORCH_BOX(&linear_out));
   backend.impl("matmul", TORCH_BOX(&matmul));
   backend.impl("matmul_out", TORCH_BOX(&matmul_out));
+  backend.impl("quantized_linear", TORCH_BOX(&quantized_linear));
+  backend.impl("quantized_linear_out", TORCH_BOX(&quantized_linear_out));
+  backend.impl("quantize", TORCH_BOX(&quantize));
+  backend.impl("pack", TORCH_BOX(&pack));
+  backend.impl("unpack", TORCH_BOX(&unpack));
 }
 
 }  // namespace hotgemm::binding

@@ -1,7 +1,5 @@
 #include "product.h"
 
-#include <torch/csrc/stable/accelerator.h>
-
 #include <array>
 #include <utility>
 
@@ -65,16 +63,16 @@ void copy(const Tensor& destination, const Tensor& source) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(destination.get(), source.get(), 0));
 }
 
+}  // namespace
+
 std::optional<torch::stable::accelerator::DeviceGuard> make_current(Device device) {
   if (!device.is_cuda()) return std::nullopt;
   return std::make_optional<torch::stable::accelerator::DeviceGuard>(device.index());
 }
 
-void check(hotgemm_status status) {
+void check_status(hotgemm_status status) {
   if (status != HOTGEMM_OK) refuse(hotgemm_last_error());
 }
-
-}  // namespace
 
 Product::Product(Operands operands, const hotgemm_problem& epilogue, Flags flags)
     : operands_(std::move(operands)), problem_(epilogue), options_(flags.options()) {
@@ -87,6 +85,7 @@ bool Product::fold() {
   const auto axes = rows_and_batch(operands_);
   if (!axes) return false;
   const auto& [rows, batch] = *axes;
+  if (batch.size > 1 && !takes_a_batch()) return false;
   const auto& [x, weight, out, residual] = operands_;
   problem_.batch = batch.size;
   problem_.m = rows.size;
@@ -102,7 +101,7 @@ bool Product::fold() {
 void Product::copy_uneven_operands() {
   const std::vector<int64_t> batch = operands_.out.batch_sizes.vec();
   const auto replace_if_uneven = [&](Matrices& matrices, bool is_read) -> std::optional<Tensor> {
-    if (matrices.is_evenly_spaced(batch)) return std::nullopt;
+    if (matrices.is_evenly_spaced(batch, !takes_a_batch())) return std::nullopt;
     Tensor original = matrices.view(batch);
     matrices = Matrices::of(allocate(original.sizes(), original.scalar_type(), original.device()));
     if (is_read) copy(matrices.tensor, original);
@@ -122,19 +121,19 @@ void Product::run() {
   const auto guard = make_current(device);
 
   size_t scratch_bytes = 0;
-  check(hotgemm_scratch_bytes(&problem_, &options_, &scratch_bytes));
+  check_status(hotgemm_scratch_bytes(&problem_, &options_, &scratch_bytes));
   // Freed on return: the allocator hands the block out again only to work that is later on the same stream.
   std::optional<Tensor> scratch;
   if (scratch_bytes > 0) scratch = allocate({static_cast<int64_t>(scratch_bytes)}, Dtype::Byte, device);
-  check(hotgemm_gemm(&problem_, &options_, scratch ? scratch->mutable_data_ptr() : nullptr, scratch_bytes,
-                     current_stream(device)));
+  check_status(hotgemm_gemm(&problem_, &options_, scratch ? scratch->mutable_data_ptr() : nullptr, scratch_bytes,
+                            current_stream(device)));
   if (uneven_out_) copy(*uneven_out_, out);
 }
 
 std::string Product::explain(const std::string& card) const {
   const auto guard = make_current(operands_.x.tensor.device());
   const char* json = nullptr;
-  check(hotgemm_explain(&problem_, &options_, card.empty() ? nullptr : card.c_str(), &json));
+  check_status(hotgemm_explain(&problem_, &options_, card.empty() ? nullptr : card.c_str(), &json));
   return json;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <hotgemm/hotgemm.h>
+#include <torch/csrc/stable/accelerator.h>
 
 #include <optional>
 #include <string>
@@ -28,6 +29,7 @@ class Product {
   [[nodiscard]] std::string explain(const std::string& card) const;
 
  private:
+  [[nodiscard]] bool takes_a_batch() const { return problem_.quantization.format == HOTGEMM_DENSE; }
   bool fold();
   void copy_uneven_operands();
 
@@ -36,6 +38,9 @@ class Product {
   hotgemm_options options_;
   std::optional<Tensor> uneven_out_;  // the caller's out, when the kernel writes a stand-in
 };
+
+std::optional<torch::stable::accelerator::DeviceGuard> make_current(Device device);
+void check_status(hotgemm_status status);
 
 // The stream that PyTorch is using on `device`. Each backend defines it beside its registration of the operators.
 void* current_stream(Device device);

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -15,6 +16,7 @@ using Dtype = torch::headeronly::ScalarType;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 using torch::stable::Device;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
 
 // A tensor with the name that the caller knows it by.
 struct Argument {

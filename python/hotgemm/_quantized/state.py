@@ -1,0 +1,68 @@
+"""A plain weight as a dict of tensors: the form that is saved, and that every later version reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .._capi import DTYPES as _DTYPE_CODES
+from .plain import FORMAT_CODES, LARGEST_ZERO_POINT, Header, Plain
+
+VERSION = 1
+
+_FORMATS = {code: name for name, code in FORMAT_CODES.items()}
+_DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
+
+
+def write(plain: Plain, dtype: torch.dtype) -> dict[str, Tensor]:
+    header = plain.header
+    numbers = [VERSION, FORMAT_CODES[header.format], header.n, header.k, header.group_size, _DTYPE_CODES[dtype]]
+    return {"header": torch.tensor(numbers, device="cpu"), **plain.arrays()}
+
+
+def read(state: Mapping[str, Tensor]) -> tuple[Plain, torch.dtype]:
+    """Raises ValueError for anything that `write` could not have written."""
+    header, dtype = _read_header(state)
+    specified = header.arrays()
+    if state.keys() != {"header", *specified}:
+        raise ValueError(f"the keys for {header.format} must be {['header', *specified]}, but are {list(state)}")
+    for name, (array_dtype, shape) in specified.items():
+        array = state[name]
+        if not isinstance(array, Tensor) or (array.dtype, array.shape) != (array_dtype, shape):
+            raise ValueError(f"{name} must be {array_dtype} of shape {list(shape)}, but is {_describe(array)}")
+    plain = Plain(header, **{name: state[name].detach() for name in specified}).to(state["codes"].device)
+    if not plain.codes.is_meta:
+        _check_values(plain)
+    return plain, dtype
+
+
+def _read_header(state: Mapping[str, Tensor]) -> tuple[Header, torch.dtype]:
+    tensor = state.get("header")
+    if not isinstance(tensor, Tensor) or tensor.dtype is not torch.int64 or tensor.dim() != 1 or tensor.is_meta:
+        raise ValueError(f"header must be a vector of torch.int64 that holds values, but is {_describe(tensor)}")
+    numbers = tensor.tolist()
+    if numbers and numbers[0] > VERSION:
+        raise ValueError(f"this weight was saved in version {numbers[0]} of the plain form: upgrade hotgemm to read it")
+    if len(numbers) != 6 or numbers[0] != VERSION or numbers[1] not in _FORMATS or numbers[5] not in _DTYPES:
+        raise ValueError(f"header must be [{VERSION}, format, N, K, group size, dtype], but is {numbers}")
+    header = Header(_FORMATS[numbers[1]], numbers[2], numbers[3], numbers[4], "order" in state)
+    header.check()
+    return header, _DTYPES[numbers[5]]
+
+
+def _check_values(plain: Plain) -> None:
+    if plain.zero_points is not None and (plain.zero_points > LARGEST_ZERO_POINT).any():
+        raise ValueError(f"zero_points must be at most {LARGEST_ZERO_POINT}, but reach {plain.zero_points.max()}")
+    if plain.header.format == "ternary" and (plain.codes & ~(plain.codes << 1) & 0b10101010).any():
+        raise ValueError("codes must be -1, 0 or 1 for ternary, but hold a -2")
+    order = plain.order
+    if order is not None and (order.sort().values != torch.arange(len(order), device=order.device)).any():
+        raise ValueError(f"order must hold each column from 0 to {len(order) - 1} once")
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {list(value.shape)} on {value.device}"
+    return "missing" if value is None else type(value).__name__
