@@ -2,9 +2,8 @@
 add_library(kernel_tests OBJECT case.cpp matrix.cpp product.cpp quantized.cpp reference.cpp
                                 chain_test.cpp every_kernel_test.cpp property_test.cpp refusal_test.cpp)
 target_compile_features(kernel_tests PUBLIC cxx_std_20)
-target_compile_options(kernel_tests PRIVATE -O2)
-target_include_directories(kernel_tests PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_include_directories(kernel_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_options(kernel_tests PRIVATE -O2 -fopenmp-simd)
+target_include_directories(kernel_tests PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(kernel_tests PUBLIC GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json)
 
 foreach(name twin twin_sanitized)

@@ -41,9 +41,9 @@ std::ostream& operator<<(std::ostream& out, const Case& c);
 // The standard's distributions differ between libraries, and a seed must mean the same case everywhere.
 class Random {
  public:
-  explicit Random(uint64_t seed) : engine_(seed) {}
+  explicit Random(uint64_t seed) : engine_(std::mt19937_64(seed)()) {}
 
-  uint64_t bits() { return engine_(); }
+  uint32_t bits() { return engine_(); }
   int between(int low, int high) { return low + static_cast<int>(bits() % (high - low + 1)); }
   bool one_in(int n) { return bits() % n == 0; }
   template <class T>
@@ -54,7 +54,7 @@ class Random {
   int size(int most);
 
  private:
-  std::mt19937_64 engine_;
+  std::minstd_rand engine_;
 };
 
 // Each of these draws one aspect of a case. The epilogue and the weight's format come after the sizes and dtypes.

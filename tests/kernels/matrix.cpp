@@ -61,6 +61,11 @@ hotgemm_matrix outline(Shape shape, hotgemm_dtype dtype, const Layout& layout) {
 Buffer::Buffer(size_t bytes)
     : image_(bytes + 2 * kGuardBytes, kGuard), memory_(backend::allocate(image_.size()), backend::release) {}
 
+void Buffer::upload(Access access, size_t first) const {
+  backend::upload(memory_.get(), image_);
+  backend::declare(device() + first, size() - first, access);
+}
+
 std::optional<std::vector<std::byte>> Buffer::download() const {
   const std::vector<std::byte> copy = backend::download(memory_.get(), image_.size());
   const std::span all(copy);
@@ -92,11 +97,6 @@ Matrix::Matrix(Shape shape, hotgemm_dtype dtype, const Layout& layout, const std
   view_.data = buffer_.device() + first_byte_;
   for_each_element([&](size_t index, size_t byte) { encode(values[index], dtype, buffer_.host() + byte); });
   for_each_element([&](size_t index, size_t byte) { values_[index] = decode(buffer_.host() + byte, dtype); });
-}
-
-void Matrix::upload(Access access) const {
-  buffer_.upload();
-  backend::declare(view_.data, buffer_.size() - first_byte_, access);
 }
 
 std::optional<std::vector<float>> Matrix::download() const {

@@ -21,7 +21,8 @@ class Buffer {
   [[nodiscard]] std::byte* host() { return image_.data() + kGuardBytes; }
   [[nodiscard]] size_t size() const { return image_.size() - 2 * kGuardBytes; }
 
-  void upload() const { backend::upload(memory_.get(), image_); }
+  // Kernels may touch the bytes from `first` on.
+  void upload(Access access, size_t first = 0) const;
   // What the device now holds between the guards. Nothing, if a guard was written.
   [[nodiscard]] std::optional<std::vector<std::byte>> download() const;
   [[nodiscard]] bool is_unchanged() const { return backend::download(memory_.get(), image_.size()) == image_; }
@@ -63,7 +64,7 @@ class Matrix {
   [[nodiscard]] const std::vector<float>& values() const { return values_; }
 
   // Puts the values on the device afresh.
-  void upload(Access access) const;
+  void upload(Access access) const { buffer_.upload(access, first_byte_); }
   // What the device now holds. Nothing, if any byte outside the elements was written.
   [[nodiscard]] std::optional<std::vector<float>> download() const;
   [[nodiscard]] bool is_unchanged() const { return buffer_.is_unchanged(); }

@@ -1,8 +1,9 @@
 #include "product.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <sstream>
+
+#include "quantized.h"
 
 namespace hotgemm::test {
 namespace {
@@ -84,8 +85,7 @@ Product::Product(const Case& c, Values values) : options(options_of(c)), case_(c
         return view;
       });
   if (c.is_quantized()) {
-    packed_weight_.emplace(values_.packed_weight.size());
-    std::ranges::copy(values_.packed_weight, packed_weight_->host());
+    packed_weight_ = pack(c, values_.plain_weight);
     problem.weight.data = packed_weight_->device();
   }
 }
@@ -94,11 +94,7 @@ void Product::upload() {
   backend::begin(case_.card, case_.seed);
   for (const auto& [matrix, access] : inputs_) matrix.upload(access);
   out_->upload(Access::kOutput);
-  if (packed_weight_) {
-    packed_weight_->upload();
-    backend::declare(problem.weight.data, packed_weight_->size(),
-                     case_.constant_weight ? Access::kConstant : Access::kInput);
-  }
+  if (packed_weight_) packed_weight_->upload(case_.constant_weight ? Access::kConstant : Access::kInput);
 }
 
 testing::AssertionResult Product::runs(const std::string& plan) {
@@ -110,8 +106,7 @@ testing::AssertionResult Product::runs(const std::string& plan) {
   if (hotgemm_scratch_bytes(&problem, &forced, &scratch_bytes) != HOTGEMM_OK)
     return failure(plan, hotgemm_last_error());
   const Buffer scratch(scratch_bytes);
-  scratch.upload();
-  backend::declare(scratch.device(), scratch_bytes, Access::kOutput);
+  scratch.upload(Access::kOutput);
 
   if (hotgemm_gemm(&problem, &forced, scratch.device(), scratch_bytes, nullptr) != HOTGEMM_OK) {
     return failure(plan, hotgemm_last_error());

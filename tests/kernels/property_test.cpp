@@ -5,6 +5,7 @@
 #include <map>
 
 #include "product.h"
+#include "quantized.h"
 
 namespace hotgemm::test {
 namespace {
@@ -134,6 +135,25 @@ TEST_P(Property, Portable) {
   check();
 }
 
+// Truncation, which is what the tensor cores do by themselves, would bias every sum towards zero.
+TEST_P(Property, Tf32RoundsToNearest) {
+  draw_sizes(200, 200, 100);
+  c.dtype = c.out_dtype = HOTGEMM_F32;
+  c.allow_tf32 = true;
+  draw_any_layouts(random, c);
+  Values values = draw_values(c);
+  Product exact(c, values);
+  ASSERT_TRUE(exact.is_right());
+  for (auto* operand : {&values.x, &values.weight}) {
+    for (float& value : *operand) value *= 1 - 0x1p-14F;
+  }
+  Product nudged(c, values);
+  for (const std::string& plan : some_plans()) {
+    ASSERT_TRUE(nudged.runs(plan));
+    EXPECT_TRUE(nudged.result == exact.result) << c << "\nplan: " << plan;
+  }
+}
+
 TEST_P(Property, EmptyDimension) {
   draw_sizes(70, 70, 70);
   draw_linear_epilogue(random, c);
@@ -188,6 +208,14 @@ TEST_P(Property, BatchInvariantRowsKeepTheirBits) {
     EXPECT_TRUE(std::equal(last.result.begin(), last.result.end(), all.result.begin() + dropped * c.n))
         << c << "\nplan: " << (plan.empty() ? plans_of(c).at(0).text : plan) << "\ndiffers from " << all_rows;
   }
+}
+
+TEST_P(Property, UnpackingGivesBackWhatWasPacked) {
+  draw_sizes(1, 300, 600);
+  c.dtype = HOTGEMM_F16;
+  while (!c.is_quantized()) draw_weight_format(random, c);
+  const PlainWeight plain = draw_values(c).plain_weight;
+  EXPECT_TRUE(unpack(c, pack(c, plain), plain) == plain) << c;
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeded, Property, testing::Range(0, seed_count()));

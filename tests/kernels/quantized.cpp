@@ -1,102 +1,66 @@
 #include "quantized.h"
 
-#include <cuda_fp8.h>
-
 #include <algorithm>
-#include <bit>
+#include <array>
 #include <cmath>
 #include <numeric>
-
-// The one private header that these tests include: the C API takes packed weights, but does not make them.
-#include "kernels/packed_layout.h"
+#include <stdexcept>
 
 namespace hotgemm::test {
 namespace {
 
-class Packer {
- public:
-  Packer(const Case& c, Random& random, Values& values)
-      : case_(c),
-        how_(c.quantization),
-        layout_(packed_layout(quantized_format(how_.format, c.dtype), c.n, c.k, how_.group_size, how_.reordered != 0)),
-        random_(random),
-        values_(values) {}
+constexpr int64_t kScaleBlock = 128;
 
-  void pack() {
-    values_.packed_weight.assign(layout_.bytes, std::byte{0});
-    const std::vector<int32_t> order = draw_order();
-    std::vector<uint32_t> entries(layout_.scale_rows * layout_.scale_pitch);
-    for (int64_t row = 0; row < case_.n; ++row) {
-      for (int64_t k = 0; k < case_.k; ++k) {
-        uint32_t& entry = entries[scale_index(row, k)];
-        if (entry == 0) entry = draw_entry();
-        const int steps = draw_code(row, k) - static_cast<int>(entry & kZeroPointMask);
-        values_.weight[row * case_.k + order[k]] =
-            static_cast<float>(steps) * std::bit_cast<float>(entry & ~kZeroPointMask);
-      }
-    }
-    put(layout_.scales_offset, std::span(entries));
-    if (how_.reordered != 0) put(layout_.order_offset, std::span(order));
-  }
+int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 
- private:
-  template <class T>
-  void put(int64_t offset, std::span<T> part) {
-    std::ranges::copy(std::as_bytes(part), values_.packed_weight.begin() + offset);
-  }
-
-  std::vector<int32_t> draw_order() {
-    std::vector<int32_t> order(case_.k);
-    std::iota(order.begin(), order.end(), 0);
-    for (int i = 1; how_.reordered != 0 && i < case_.k; ++i) std::swap(order[i], order[random_.between(0, i)]);
-    return order;
-  }
-
-  [[nodiscard]] int64_t scale_index(int64_t row, int64_t k) const {
-    if (how_.format == HOTGEMM_FP8_BLOCK) return row / kScaleBlock * layout_.scale_pitch + k / kScaleBlock;
-    return (how_.group_size != 0 ? k / how_.group_size : 0) * layout_.scale_pitch + row;
-  }
-
-  uint32_t draw_entry() {
-    const int exponent = random_.between(-4, -2) - (how_.format == HOTGEMM_INT8 ? 3 : 0);
-    return std::bit_cast<uint32_t>(std::ldexp(1.0F, exponent)) |
-           (how_.format == HOTGEMM_INT4 ? random_.between(0, 16) : 0);
-  }
-
-  // Stores a code, and returns the integer that it means.
-  int draw_code(int64_t row, int64_t k) {
-    const auto store = [&](int bits, int pattern) {
-      const int64_t bit = bits == 8 ? 8 * k : code_bit(bits, k);
-      values_.packed_weight[row * layout_.row_bytes + bit / 8] |=
-          static_cast<std::byte>((pattern & ((1 << bits) - 1)) << bit % 8);
-    };
-    int code = 0;
-    switch (how_.format) {
-      case HOTGEMM_INT4:
-        code = random_.between(0, 15);
-        store(4, code);
-        break;
-      case HOTGEMM_TERNARY:
-        code = random_.between(-1, 1);
-        store(2, code);
-        break;
-      case HOTGEMM_INT8:
-        code = random_.between(-31, 31);
-        store(8, code);
-        break;
-      default:
-        code = random_.between(-3, 3);
-        store(8, __nv_cvt_float_to_fp8(static_cast<float>(code), __NV_SATFINITE, __NV_E4M3));
-    }
-    return code;
-  }
-
-  const Case& case_;
-  const hotgemm_quantization how_;
-  const PackedLayout layout_;
-  Random& random_;
-  Values& values_;
+struct Code {
+  int value, bits;
 };
+
+Code draw_code(int format, Random& random) {
+  if (format == HOTGEMM_FP8 || format == HOTGEMM_FP8_BLOCK) {
+    constexpr std::array kE4m3{0xc4, 0xc0, 0xb8, 0x00, 0x38, 0x40, 0x44};
+    const int value = random.between(-3, 3);
+    return {value, kE4m3[value + 3]};
+  }
+  const int value = format == HOTGEMM_INT4   ? random.between(0, 15)
+                    : format == HOTGEMM_INT8 ? random.between(-31, 31)
+                                             : random.between(-1, 1);
+  return {value, value};
+}
+
+std::vector<int32_t> draw_order(int64_t k, Random& random) {
+  std::vector<int32_t> order(k);
+  std::iota(order.begin(), order.end(), 0);
+  for (int i = 1; i < k; ++i) std::swap(order[i], order[random.between(0, i)]);
+  return order;
+}
+
+void draw_weight(const Case& c, Random& random, Values& values) {
+  const auto [format, group_size, reordered] = c.quantization;
+  const int bits = format == HOTGEMM_INT4 ? 4 : format == HOTGEMM_TERNARY ? 2 : 8;
+  const int64_t row_bytes = ceil_div(c.k * bits, 8);
+  const int64_t group_rows = format == HOTGEMM_FP8_BLOCK ? kScaleBlock : 1;
+  const int64_t group_columns = format == HOTGEMM_FP8_BLOCK ? kScaleBlock : group_size != 0 ? group_size : c.k;
+  const int64_t groups_across = ceil_div(c.k, group_columns);
+
+  PlainWeight& plain = values.plain_weight;
+  if (reordered != 0) plain.order = draw_order(c.k, random);
+  for (int64_t i = 0; i < ceil_div(c.n, group_rows) * groups_across; ++i) {
+    plain.scales.push_back(std::ldexp(format == HOTGEMM_INT8 ? 0.125F : 1.0F, random.between(-4, -2)));
+    if (format == HOTGEMM_INT4) plain.zero_points.push_back(random.between(0, 16));
+  }
+  plain.codes.resize(c.n * row_bytes);
+  for (int64_t row = 0; row < c.n; ++row) {
+    for (int64_t k = 0; k < c.k; ++k) {
+      const Code code = draw_code(format, random);
+      const int64_t group = row / group_rows * groups_across + k / group_columns;
+      const int steps = code.value - (format == HOTGEMM_INT4 ? plain.zero_points[group] : 0);
+      plain.codes[row * row_bytes + k * bits / 8] |= (code.bits & ((1 << bits) - 1)) << k * bits % 8;
+      values.weight[row * c.k + (reordered != 0 ? plain.order[k] : k)] = plain.scales[group] * steps;
+    }
+  }
+}
 
 void make_x_exact(const Case& c, Random& random, Values& values) {
   const int format = c.quantization.format;
@@ -114,11 +78,79 @@ void make_x_exact(const Case& c, Random& random, Values& values) {
   }
 }
 
+void check(hotgemm_status status) {
+  if (status != HOTGEMM_OK) throw std::runtime_error(hotgemm_last_error());
+  if (const auto complaint = backend::finish()) throw std::runtime_error(*complaint);
+}
+
+// A plain weight's arrays on the device. As outputs they start as guard bytes.
+class Arrays {
+ public:
+  Arrays(const Case& c, const PlainWeight& weight, Access access) : access_(access) {
+    view.codes = place(weight.codes);
+    view.scales = place(weight.scales);
+    view.zero_points = place(weight.zero_points);
+    view.order = place(weight.order);
+    view.n = c.n;
+    view.k = c.k;
+    view.quantization = c.quantization;
+  }
+
+  [[nodiscard]] PlainWeight download() const {
+    return {fetch<uint8_t>(0), fetch<float>(1), fetch<uint8_t>(2), fetch<int32_t>(3)};
+  }
+
+  hotgemm_plain_weight view = HOTGEMM_PLAIN_WEIGHT_INIT;
+
+ private:
+  template <class T>
+  T* place(const std::vector<T>& array) {
+    Buffer& buffer = buffers_.emplace_back(array.size() * sizeof(T));
+    if (access_ != Access::kOutput) std::ranges::copy(std::as_bytes(std::span(array)), buffer.host());
+    buffer.upload(access_);
+    return array.empty() ? nullptr : reinterpret_cast<T*>(buffer.device());
+  }
+
+  template <class T>
+  [[nodiscard]] std::vector<T> fetch(int index) const {
+    const auto bytes = buffers_[index].download();
+    if (!bytes) throw std::runtime_error("hotgemm_unpack wrote outside an array");
+    std::vector<T> array(bytes->size() / sizeof(T));
+    std::ranges::copy(*bytes, std::as_writable_bytes(std::span(array)).begin());
+    return array;
+  }
+
+  Access access_;
+  std::vector<Buffer> buffers_;
+};
+
 }  // namespace
 
 void draw_quantized(const Case& c, Random& random, Values& values) {
-  Packer(c, random, values).pack();
+  draw_weight(c, random, values);
   if (c.quantization.format != HOTGEMM_INT4) make_x_exact(c, random, values);
+}
+
+Buffer pack(const Case& c, const PlainWeight& weight) {
+  backend::begin(c.card, c.seed);
+  const Arrays arrays(c, weight, Access::kInput);
+  size_t bytes = 0;
+  check(hotgemm_packed_bytes(&arrays.view, &bytes));
+  Buffer packed(bytes);
+  packed.upload(Access::kOutput);
+  check(hotgemm_pack(&arrays.view, packed.device(), nullptr));
+  const auto contents = packed.download();
+  if (!contents) throw std::runtime_error("hotgemm_pack wrote outside the packed weight");
+  std::ranges::copy(*contents, packed.host());
+  return packed;
+}
+
+PlainWeight unpack(const Case& c, const Buffer& packed, const PlainWeight& like) {
+  backend::begin(c.card, c.seed);
+  packed.upload(Access::kInput);
+  const Arrays arrays(c, like, Access::kOutput);
+  check(hotgemm_unpack(packed.device(), &arrays.view, nullptr));
+  return arrays.download();
 }
 
 }  // namespace hotgemm::test

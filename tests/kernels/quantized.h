@@ -5,8 +5,14 @@
 
 namespace hotgemm::test {
 
-// Draws a packed weight, and sets `weight` to what it stands for. Where the format quantizes x too, gives each group of
+// Draws a plain weight, and sets `weight` to what it stands for. Where the format quantizes x too, gives each group of
 // x that shares a scale one element at the format's largest code, which makes that scale a power of two.
 void draw_quantized(const Case& c, Random& random, Values& values);
+
+// Runs hotgemm_pack. The buffer can then be uploaded again and again. Throws if packing fails.
+Buffer pack(const Case& c, const PlainWeight& weight);
+
+// Runs hotgemm_unpack. `like` gives the arrays' sizes.
+PlainWeight unpack(const Case& c, const Buffer& packed, const PlainWeight& like);
 
 }  // namespace hotgemm::test

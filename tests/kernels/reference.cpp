@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
 #include "quantized.h"
 
@@ -38,23 +37,42 @@ double activate(hotgemm_activation activation, double v) {
   return NAN;
 }
 
-std::vector<double> normalized_row(const Case& c, const Values& values, int64_t row) {
-  std::vector<double> x(values.x.begin() + row * c.k, values.x.begin() + (row + 1) * c.k);
-  if (!c.norm_gain) return x;
-  const double mean_square = std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / static_cast<double>(c.k);
-  for (size_t i = 0; i < x.size(); ++i) x[i] *= values.norm_gain[i] / std::sqrt(mean_square + kNormEpsilon);
-  return x;
+// The operands are chosen so that a float holds every partial sum exactly.
+template <class Term>
+float sum_over(int64_t count, Term term) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) sum += term(i);
+  return sum;
+}
+
+// A row of x times the norm's gain, and the factor that is left to apply.
+struct Token {
+  std::vector<float> x;
+  double factor;
+};
+
+Token token_of(const Case& c, const Values& values, int64_t row) {
+  Token token{{values.x.begin() + row * c.k, values.x.begin() + (row + 1) * c.k}, c.alpha};
+  if (!c.norm_gain) return token;
+  double squares = 0;
+  for (int64_t i = 0; i < c.k; ++i) {
+    squares += double{token.x[i]} * token.x[i];
+    token.x[i] *= values.norm_gain[i];
+  }
+  token.factor /= std::sqrt(squares / static_cast<double>(c.k) + kNormEpsilon);
+  return token;
 }
 
 // The activation's argument.
-Expected linear(const Case& c, const std::vector<double>& x, const float* weight, double bias) {
-  const double value = c.alpha * std::transform_reduce(x.begin(), x.end(), weight, 0.0) + bias;
+Expected linear(const Case& c, const Token& token, const float* weight, double bias) {
+  const auto product = [x = token.x.data(), weight](int64_t i) { return x[i] * weight[i]; };
+  const double value = token.factor * sum_over(c.k, product) + bias;
   if (!c.norm_gain) return {value, 0};
   // A normalized x may be rounded to the tensor cores' type. The errors have random signs, so they add in squares.
-  const double squares = std::transform_reduce(x.begin(), x.end(), weight, 0.0, std::plus(),
-                                               [](double a, double b) { return a * a * b * b; });
+  const double squares = sum_over(c.k, [=](int64_t i) { return product(i) * product(i); });
   const double term_error = c.dtype != HOTGEMM_F32 ? unit_roundoff(c.dtype) : c.allow_tf32 ? 0x1p-11 : 0x1p-19;
-  return {value, 6 * term_error * std::abs(c.alpha) * std::sqrt(squares) + 0x1p-22 * std::abs(value)};
+  return {value, 6 * term_error * std::abs(token.factor) * std::sqrt(squares) + 0x1p-22 * std::abs(value)};
 }
 
 Expected activated(hotgemm_activation activation, Expected gate, Expected up) {
@@ -109,9 +127,9 @@ Values draw_values(const Case& c) {
 std::vector<Expected> reference(const Case& c, const Values& values) {
   std::vector<Expected> expected;
   for (int64_t row = 0; row < c.batch * c.m; ++row) {
-    const std::vector<double> x = normalized_row(c, values, row);
+    const Token token = token_of(c, values, row);
     const auto column = [&](int64_t j) {
-      return linear(c, x, values.weight.data() + (row / c.m * c.n + j) * c.k, c.bias ? values.bias[j] : 0);
+      return linear(c, token, values.weight.data() + (row / c.m * c.n + j) * c.k, c.bias ? values.bias[j] : 0);
     };
     for (int64_t j = 0; j < c.out_columns(); ++j) {
       Expected sum = activated(c.activation, column(j), c.is_gated() ? column(c.n / 2 + j) : Expected{1, 0});

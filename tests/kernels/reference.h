@@ -1,4 +1,4 @@
-// What a product should give, worked out in fp64.
+// What a product should give.
 #pragma once
 
 #include "case.h"
@@ -7,10 +7,20 @@ namespace hotgemm::test {
 
 constexpr float kNormEpsilon = 0.25F;  // large, so that leaving it out shows
 
+// The arrays of a hotgemm_plain_weight.
+struct PlainWeight {
+  std::vector<uint8_t> codes;
+  std::vector<float> scales;
+  std::vector<uint8_t> zero_points;
+  std::vector<int32_t> order;
+
+  bool operator==(const PlainWeight&) const = default;
+};
+
 // The operands' values in row-major order, however they are stored. An absent one is empty.
 struct Values {
   std::vector<float> x, weight, bias, norm_gain, residual, out;
-  std::vector<std::byte> packed_weight{};
+  PlainWeight plain_weight{};
 };
 
 struct Expected {
