@@ -1,11 +1,12 @@
 """Matrix multiplication for LLM inference on NVIDIA GPUs."""
 
 from . import _capi, compat
+from ._checkpoints.checkpoint import load_checkpoint
 from ._explain import explain
 from ._linear import linear
 from ._matmul import matmul
 from ._options import options
 from ._quantized.weight import QuantizedWeight, quantize
 
-__all__ = ["QuantizedWeight", "compat", "explain", "linear", "matmul", "options", "quantize"]
+__all__ = ["QuantizedWeight", "compat", "explain", "linear", "load_checkpoint", "matmul", "options", "quantize"]
 __version__: str = _capi.build_info()["version"]

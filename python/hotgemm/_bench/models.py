@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import files
+from . import spelling
 
 LLAMA_3_1_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 
@@ -68,7 +68,7 @@ def _is_gated(config: Mapping[str, Any]) -> bool:
 def _size(config: Mapping[str, Any], key: str, default: int = 0) -> int:
     for name in (key, *_SYNONYMS.get(key, ())):
         if config.get(name) is not None:
-            return files.size(config[name], name)
+            return spelling.stored_size(config[name], name)
     if not default:
         raise ValueError(f'expected a transformer\'s config.json, but it has no "{key}"')
     return default

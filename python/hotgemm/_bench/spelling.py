@@ -26,6 +26,14 @@ def size(text: str) -> int:
     return value
 
 
+def stored_size(value: object, name: str) -> int:
+    """A size from a JSON file, where it may have become `"4096"` or `4096.0`."""
+    try:
+        return size(str(value).removesuffix(".0"))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
 def sizes(texts: Iterable[str]) -> list[int]:
     """`1,16,256`. A comma always separates here, so `1,024` is refused for its `024`."""
     return list(dict.fromkeys(size(word) for word in _words(texts)))

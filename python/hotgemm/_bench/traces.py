@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from . import files, spelling
+from .. import _json_files
+from . import spelling
 from .case import Case
 
 
@@ -20,7 +21,7 @@ def read(root: Path, name: str | None = None) -> tuple[list[Case], list[str]]:
     """The cases of every dense GEMM, or of the one with this name, and a note for each GEMM that gives none."""
     cases, notes = [], []
     for path in _files(root / "definitions", ".json", name):
-        definition = files.read_object(path)
+        definition = _json_files.read_object(path)
         if definition.get("op_type") != "gemm":
             continue
         if not _is_dense(definition):
@@ -51,8 +52,8 @@ def _cases(path: Path, definition: dict[str, Any], listings: list[Path]) -> list
 
 def _shapes(listing: Path, fixed: dict[str, Any]) -> list[tuple[int, ...]]:
     try:
-        workloads = [fixed | record["workload"]["axes"] for record in files.read_objects(listing)]
-        return [tuple(files.size(axes[name], f"{listing}: {name}") for name in "MNK") for axes in workloads]
+        workloads = [fixed | record["workload"]["axes"] for record in _json_files.read_objects(listing)]
+        return [tuple(spelling.stored_size(axes[name], f"{listing}: {name}") for name in "MNK") for axes in workloads]
     except (KeyError, TypeError):
         raise ValueError(f'{listing}: expected "workload" with "axes" that give M, N and K on every line') from None
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import files, models, spelling, traces
+from .. import _json_files
+from . import models, spelling, traces
 from .case import Case
 
 DEFAULT_M = (1, 4, 16, 64, 128, 256, 1024, 4096)
@@ -54,7 +55,7 @@ def _path(path: Path) -> tuple[list[Case], list[str]]:
         path /= "config.json"
     if path.suffix in (".safetensors", ".bin", ".gguf", ".pt"):
         raise ValueError(f"{path} holds weights; give the model's config.json")
-    config = files.read_object(path)
+    config = _json_files.read_object(path)
     if "axes" in config:
         raise ValueError(f"{path}: a definition is read in its trace's definitions folder, with workloads beside that")
     try:

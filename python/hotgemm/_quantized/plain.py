@@ -115,9 +115,14 @@ def ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor
 
 
+def as_bytes(words: Tensor) -> Tensor:
+    """Each row of integers as a row of bytes, the lowest first."""
+    return words.contiguous().flatten().view(torch.uint8).view(len(words), words.shape[1] * words.element_size())
+
+
 def split_fields(words: Tensor, bits: int) -> Tensor:
     """Each row of integers as a row of uint8 fields, the lowest bits first."""
-    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), words.shape[1] * words.element_size())
+    octets = as_bytes(words)
     return torch.stack([(octets >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=2).flatten(1)
 
 

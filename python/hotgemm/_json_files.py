@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from . import spelling
-
 
 def read_object(path: Path) -> dict[str, Any]:
     return _parse(_text(path), path, first_line=1)
@@ -15,14 +13,6 @@ def read_objects(path: Path) -> list[dict[str, Any]]:
     """The objects of a JSON Lines file."""
     lines = enumerate(_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1)
     return [_parse(line, path, number) for number, line in lines if line.strip()]
-
-
-def size(value: object, name: str) -> int:
-    """A size from a JSON file, where it may have become `"4096"` or `4096.0`."""
-    try:
-        return spelling.size(str(value).removesuffix(".0"))
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
 
 
 def _text(path: Path) -> str:

@@ -1,0 +1,1 @@
+"""Reading quantized checkpoints. Each method of quantization has a module with a `Reader`."""

@@ -1,0 +1,48 @@
+"""What GPTQ, AWQ and compressed-tensors share once their words are unpacked."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._quantized.plain import GROUP_SIZES, Header, Plain, ceil_div, join_fields, split_fields
+from .layer import StoredLayer
+from .settings import Settings
+
+SYMMETRIC_ZERO_POINT = 8
+
+
+def group_size(settings: Settings, key: str, k: int) -> int:
+    """The columns in a group, which is `k` for a whole row."""
+    size = settings.number(key)
+    if size == -1 or size >= k:
+        return k
+    if not (size > 0 and size % min(GROUP_SIZES) == 0):
+        settings.refuse(key, f"a multiple of {min(GROUP_SIZES)}, or -1")
+    return int(size)
+
+
+def order_of(layer: StoredLayer, part: str, groups: Tensor, size: int) -> Tensor | None:
+    """The order that puts each group's columns side by side, given each column's group. None if they are already."""
+    in_order = torch.arange(len(groups), device=groups.device) // size
+    if (groups == in_order).all():
+        return None
+    sorted_groups, order = groups.sort(stable=True)
+    if (sorted_groups != in_order).any():
+        layer.refuse(part, f"must give {size} columns to each group from 0 up, and the rest to the last")
+    return order.int()
+
+
+def plain(codes: Tensor, scales: Tensor, zero_points: Tensor, k: int, size: int, order: Tensor | None = None) -> Plain:
+    """From rows of bytes in the checkpoint's column order, and a scale and zero point for each row and group."""
+    if order is not None or 2 * codes.shape[1] != k:
+        fields = split_fields(codes, 4)
+        codes = join_fields(fields[:, :k] if order is None else fields.index_select(1, order), 4)
+    if size == k:
+        return Plain(Header("int4", len(codes), k), codes, scales, zero_points)
+    # A group that is too long for the kernels becomes several with the same scale.
+    ours = max(each for each in GROUP_SIZES if size % each == 0)
+    scales, zero_points = (
+        each.repeat_interleave(size // ours, 1)[:, : ceil_div(k, ours)] for each in (scales, zero_points)
+    )
+    return Plain(Header("int4", len(codes), k, ours, order is not None), codes, scales, zero_points, order)

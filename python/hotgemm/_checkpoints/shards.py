@@ -1,0 +1,78 @@
+"""The tensors in one safetensors file or in several, read one at a time."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _json_files
+from .settings import Settings
+
+_SHARD_NAME = re.compile(r"-\d+-of-\d+\.safetensors$")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Shards:
+    def __init__(self, path: Path) -> None:
+        """`path` is a folder or any file in it. A safetensors file that is no shard is read by itself."""
+        if path.suffix != ".safetensors" or _SHARD_NAME.search(path.name):
+            path = _entry_of(path if path.is_dir() else path.parent)
+        listed = {} if path.suffix == ".safetensors" else _read_index(path)
+        files = {file: _open(file) for file in sorted(set(listed.values())) or [path]}
+        contents = {file: set(handle.keys()) for file, handle in files.items()}
+        for name, file in listed.items():
+            if name not in contents[file]:
+                raise ValueError(f"hotgemm: {file} lacks the tensor {name}, which {path.name} puts there")
+        homes = {name: file for file, names in contents.items() for name in sorted(names)} | listed
+        self._handles = {name: files[file] for name, file in homes.items()}
+        self.names = list(homes)
+
+    def stored_dtype(self, name: str) -> str:
+        """As the file spells it, such as "F8_E4M3"."""
+        return str(self._handles[name].get_slice(name).get_dtype())
+
+    def read(self, name: str, device: torch.device) -> Tensor:
+        tensor: Tensor = self._handles[name].get_tensor(name)
+        return tensor.to(device)
+
+
+def _entry_of(folder: Path) -> Path:
+    """The folder's only file of tensors, or its index. The usual names come first, as in transformers."""
+    for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"):
+        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if found and _SHARD_NAME.search(found[0].name):
+            raise FileNotFoundError(f"hotgemm: {found[0]} is a shard, but model.safetensors.index.json is missing")
+        if len(found) > 1:
+            raise ValueError(f"hotgemm: {folder} holds {', '.join(path.name for path in found)}: name one of them")
+        if found:
+            return found[0]
+    raise FileNotFoundError(f"hotgemm: {folder} holds no .safetensors file, and hotgemm reads no other kind")
+
+
+def _read_index(path: Path) -> dict[str, Path]:
+    index = Settings(_json_files.read_object(path), f"{path}: ")
+    weight_map = index.section("weight_map")
+    if not weight_map.values:
+        index.refuse("weight_map", "the file of each tensor")
+    for name, file in weight_map.values.items():
+        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+            weight_map.refuse(name, "a file in the same folder")
+    return {name: path.parent / file.strip() for name, file in weight_map.values.items()}
+
+
+def _open(path: Path) -> Any:
+    import safetensors  # here, so that importing hotgemm stays quick
+
+    if not path.is_file():
+        raise FileNotFoundError(f"hotgemm: the checkpoint's file {path} is missing")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"hotgemm: {path} is a Git LFS pointer and holds no tensors: run `git lfs pull`")
+    try:
+        return safetensors.safe_open(path, framework="pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"hotgemm: {path} is damaged or incomplete: {error}") from None

@@ -1,0 +1,218 @@
+"""What each checkpoint format means: worked examples, random layers, and what the real packers write."""
+
+import contextlib
+import types
+
+import checkpoints
+import pytest
+import torch
+from checkpoints import LAYER, Sample, filled, packed
+from safetensors.torch import save_file
+from support import assert_same, error, reference, whole
+
+import hotgemm
+from hotgemm._quantized.weight import concatenate
+
+# A checkpoint that hotgemm follows to the letter must load in silence.
+pytestmark = pytest.mark.filterwarnings("error:hotgemm")
+
+RAMP = [-3.5, -3, -2.5, -2, -1.5, -1, -0.5, 3.5]
+
+
+class TestWorkedExamples:
+    def test_gptq_in_both_versions(self, tmp_path, device):
+        v1 = checkpoints.gptq().changed({"sym": True})
+        v2 = v1.changed({"format": "gptq_v2"}, qzeros=filled(0x88888888, 2, 1))
+        for sample in (v1, v2, v1.changed({"checkpoint_format": "gptq", "format": "gptq_v2"})):
+            assert sample.matrix(tmp_path, device)[0, :8].tolist() == RAMP
+
+    def test_gptq_with_scattered_groups(self, tmp_path, device):
+        scales = torch.tensor([[0.5], [0.25]]).repeat(1, 8).half()
+        sample = checkpoints.gptq().changed({"desc_act": True}, scales=scales, g_idx=torch.arange(64).int() % 2)
+        assert sample.matrix(tmp_path, device)[0, :8].tolist() == [-3.5, -1.5, -2.5, -1, -1.5, -0.5, -0.5, 1.75]
+
+    def test_gptq_v1_with_a_zero_point_of_0(self, tmp_path):
+        weight = checkpoints.gptq().changed(qzeros=filled(0x777776F7, 2, 1)).weight(tmp_path)
+        assert weight.state_dict()["zero_points"][:, 0].tolist() == [8, 0, 8, 8, 8, 8, 8, 8]
+        with pytest.warns(UserWarning, match=rf"{LAYER}\.qzeros .* AutoGPTQ"):
+            checkpoints.gptq().changed(qzeros=filled(0xFFFFFFF7, 2, 1)).weight(tmp_path)
+
+    def test_awq(self, tmp_path, device):
+        assert checkpoints.awq().matrix(tmp_path, device)[:, 0].tolist() == [-4, 0.5, -3, -2.5, -2, -1.5, -1, -0.5]
+
+    def test_w4a16(self, tmp_path, device):
+        assert checkpoints.w4a16().matrix(tmp_path, device)[0, :8].tolist() == RAMP
+        sample = checkpoints.w4a16(symmetric=False).changed(weight_zero_point=filled(0x88888885, 1, 2))
+        assert sample.matrix(tmp_path, device)[:2, :8].tolist() == [[-2, -1.5, -1, -0.5, 0, 0.5, 1, 5], RAMP]
+
+    def test_fp8(self, tmp_path, device):
+        sample = checkpoints.fp8_tensor()
+        for each in (sample, sample.changed(weight_scale=None, weight_scale_inv=torch.tensor([0.25]))):
+            assert each.matrix(tmp_path, device).tolist() == [[0.25, -0.75, 112, 0.375], [0.25] * 4]
+
+    @pytest.mark.parametrize(("zero_point", "expected"), [(0, 308.75), (2, 308.25)])
+    def test_int8(self, tmp_path, device, zero_point, expected):
+        weight = checkpoints.w8a8().weight(tmp_path, device)
+        assert weight.dequantize().tolist() == [[-64, 1.5, 63.5]]
+        x = (torch.tensor([10, -20, 30], device=device).half() - zero_point) * 0.25
+        # The kernels round x to steps of their own, each 1/127 of its largest value.
+        assert hotgemm.linear(x, weight).item() == pytest.approx(expected, abs=64 * 7.5 / 254 + 0.5)
+        assert hotgemm.linear(x.double(), weight).item() == expected
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu])
+    @pytest.mark.parametrize("shape", [(256, 256), (131, 201)])
+    def test_fp8_in_blocks(self, tmp_path, device, dtype, shape):
+        sample = checkpoints.fp8_blocks(*shape)
+        matrix = sample.changed(weight_scale_inv=sample.parts["weight_scale_inv"].to(dtype)).matrix(tmp_path, device)
+        assert [matrix[5, 200], matrix[130, 5], matrix[127, 127], matrix[128, 128]] == [0.75, 6, 1.5, 12]
+
+    @pytest.mark.parametrize(("linear_class", "scale"), [(None, 0.25), ("bitlinear", 0.25), ("autobitlinear", 4)])
+    def test_bitnet(self, tmp_path, device, linear_class, scale):
+        matrix = checkpoints.bitnet().changed({"linear_class": linear_class}).matrix(tmp_path, device)
+        assert (matrix[:, 0] / scale).tolist() == [1, 0, -1, 1, 0, -1, 1, -1]
+
+
+@pytest.mark.parametrize("size", [32, 96, 128, 256, -1])
+@pytest.mark.parametrize("method", ["gptq", "gptq scattered", "awq", "w4a16", "w4a16 scattered"])
+def test_a_random_4_bit_layer_multiplies_exactly(tmp_path, device, method, size):
+    n, k = 24, 328
+    groups = torch.arange(k) // (k if size == -1 else size)
+    groups = groups[torch.randperm(k)] if "scattered" in method else groups
+    codes, zeros = torch.randint(16, (n, k)), torch.randint(1, 16, (n, groups.max() + 1))
+    scales = 2.0 ** torch.randint_like(zeros, -2, 1).half()
+    if method == "awq":
+        rows = torch.arange(n).view(-1, 8)[:, checkpoints.AWQ_ROWS].flatten()
+        sample = Sample(
+            {"quant_method": "awq", "w_bit": 4, "q_group_size": size},
+            {"qweight": packed(codes[rows].T), "qzeros": packed(zeros[rows].T), "scales": scales.T},
+        )
+    elif "gptq" in method:
+        parts = {"qweight": packed(codes).T, "qzeros": packed(zeros.T - 1), "scales": scales.T, "g_idx": groups.int()}
+        sample = checkpoints.gptq().changed({"group_size": size}, **parts)
+    else:
+        sample = checkpoints.w4a16(symmetric=False, group_size=size).changed(
+            weight_packed=packed(codes),
+            weight_scale=scales,
+            weight_zero_point=packed(zeros.T).T,
+            weight_shape=torch.tensor([n, k]),
+            weight_g_idx=groups.int() if "scattered" in method else filled(-1, k),
+        )
+    weight, x = sample.weight(tmp_path, device), whole(3, k, device=device)
+    expected = ((codes - zeros[:, groups]) * scales[:, groups]).to(device)
+    assert ("order" in weight.state_dict()) == ("scattered" in method and size != -1)
+    assert_same(weight.dequantize(), expected)
+    assert_same(hotgemm.linear(x, weight), reference(x, expected))
+
+
+def test_gptq_takes_the_first_override_that_matches(tmp_path):
+    dynamic = {"-:lm_head": {}, r"+:.*\.up_proj": {"group_size": 64}, ".*": {"bits": 8}}
+    sample = checkpoints.gptq(k=128, size=64).changed({"group_size": 32, "dynamic": dynamic})
+    assert sample.weight(tmp_path).group_size == 64
+
+
+@pytest.mark.parametrize("target", [LAYER, r"re:.*up_proj$"])
+def test_a_name_or_a_pattern_wins_over_a_class(tmp_path, target):
+    sample = checkpoints.w4a16()
+    ours = sample.settings["config_groups"]["group_0"] | {"targets": [target], "format": "pack-quantized"}
+    others = {"targets": ["Linear"], "format": "nvfp4-pack-quantized"}
+    sample = sample.changed({"format": "mixed-precision", "config_groups": {"a": others, "b": ours}})
+    assert sample.matrix(tmp_path)[0, :8].tolist() == RAMP
+
+
+def test_projections_with_a_scale_each_merge_exactly(tmp_path, device):
+    samples = [checkpoints.fp8_tensor().changed(weight_scale=torch.tensor(scale)) for scale in (0.3, 0.7)]
+    merged = concatenate([sample.weight(tmp_path, device) for sample in samples])
+    expected = [sample.parts["weight"].float() * sample.parts["weight_scale"] for sample in samples]
+    assert_same(merged.dequantize(torch.float32).cpu(), torch.cat(expected))
+
+
+@pytest.mark.parametrize(
+    ("sample", "note"),
+    [
+        (checkpoints.w8a8(None), "8-bit weights alone.*per-token"),
+        (checkpoints.w8a8({"symmetric": False}).changed(input_zero_point=torch.ones(1).char()), "static.*per-token"),
+        (checkpoints.w8a8({"dynamic": True, "strategy": "tensor"}), "per-token.*input_activations"),
+        (checkpoints.fp8_tensor().changed({"activation_scheme": "static"}, input_scale=torch.ones(())), "static"),
+        (checkpoints.fp8_blocks().changed({"scale_fmt": "ue8m0"}), "powers of two"),
+    ],
+)
+def test_other_activation_scales_get_one_warning(tmp_path, sample, note):
+    with pytest.warns(UserWarning, match=note) as heard:
+        assert list(hotgemm.load_checkpoint(sample.save(tmp_path))) == [f"{LAYER}.weight"]
+    assert len(heard) == 1
+
+
+@pytest.mark.parametrize(
+    ("preset", "expected_format"),
+    [
+        ("W4A16", "int4"),
+        ("W4A16_ASYM", "int4"),
+        ("W8A8", "int8"),
+        ("W8A16", "int8"),
+        ("FP8", "fp8"),
+        ("FP8_DYNAMIC", "fp8"),
+        ("FP8_BLOCK", "fp8_block"),
+    ],
+)
+def test_what_compressed_tensors_writes(tmp_path, preset, expected_format):
+    library = pytest.importorskip("compressed_tensors")
+    quantization = library.quantization
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    if preset == "W8A16":
+        scheme.weights = quantization.QuantizationArgs(num_bits=8, strategy="channel")
+    model = torch.nn.ModuleDict({"up": torch.nn.Linear(384, 256), "head": torch.nn.Linear(256, 4)})
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["head"])
+    quantization.apply_quantization_config(model, config)
+
+    layer = model["up"].requires_grad_(False)
+    rows, columns = layer.weight_scale.shape if layer.weight_scale.dim() == 2 else (1, 1)
+    groups = layer.weight.view(rows, 256 // rows, columns, -1)
+    scales, zeros = quantization.utils.calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), scheme.weights)
+    layer.weight_scale.copy_(scales.view_as(layer.weight_scale))
+    layer.weight_zero_point.copy_(zeros.view_as(layer.weight_scale))
+    expected = quantization.fake_quantize(layer.weight, layer.weight_scale, layer.weight_zero_point, scheme.weights)
+    assert error(expected, layer.weight.double()) < 0.1
+
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    compressor.update_config(tmp_path)
+    save_file(
+        {name: tensor.contiguous() for name, tensor in model.state_dict().items()}, tmp_path / "model.safetensors"
+    )
+    with pytest.warns(UserWarning, match="per-token") if preset in ("W8A16", "FP8") else contextlib.nullcontext():
+        loaded = hotgemm.load_checkpoint(tmp_path)
+    assert sorted(loaded) == ["head.bias", "head.weight", "up.bias", "up.weight"]
+    assert loaded["up.weight"].format == expected_format
+    torch.testing.assert_close(loaded["up.weight"].dequantize(torch.float32), expected, rtol=2**-17, atol=0)
+
+
+@pytest.mark.parametrize("block", [(128, 128), None])
+def test_what_transformers_writes_in_fp8(tmp_path, block):
+    transformers = pytest.importorskip("transformers")
+    packers = pytest.importorskip("transformers.integrations.finegrained_fp8")
+    config = transformers.FineGrainedFP8Config(weight_block_size=block)
+    matrix = torch.randn(256, 384) * torch.arange(1, 385) * torch.arange(1, 257)[:, None]
+    written = packers.Fp8Quantize(types.SimpleNamespace(quantization_config=config)).convert({"a.weight": [matrix]})
+    sample = Sample(config.to_dict(), {name.removeprefix("a."): tensor for name, tensor in written.items()})
+    assert error(sample.matrix(tmp_path), matrix.double()) < 0.03
+
+
+@pytest.mark.parametrize("linear_class", ["bitlinear", "autobitlinear", "autobitlinear unpacked"])
+@torch.compiler.set_stance("force_eager")
+def test_what_transformers_computes_for_bitnet(tmp_path, device, linear_class):
+    bitnet = pytest.importorskip("transformers.integrations.bitnet")
+    values = torch.randint(-1, 2, (24, 100))
+    parts = {"weight_scale": torch.tensor([3.0]), "bias": torch.randn(24) * 8, "rms_norm.weight": torch.rand(100) + 1}
+    words = bitnet.pack_weights(values.clone())
+    make = bitnet.BitLinear if linear_class == "bitlinear" else bitnet.AutoBitLinear
+    theirs = make(100, 24, True, dtype=torch.float32, use_rms_norm=True, rms_norm_eps=0.25)
+    theirs.load_state_dict(parts | {"weight": words if linear_class == "bitlinear" else values.float()})
+
+    settings = {"linear_class": linear_class.split()[0], "use_rms_norm": True, "rms_norm_eps": 0.25}
+    sample = checkpoints.bitnet().changed(settings, weight=values.float() if " " in linear_class else words, **parts)
+    with pytest.warns(UserWarning, match=r"rms_norm=.*0\.25"):
+        loaded = hotgemm.load_checkpoint(sample.save(tmp_path), device)
+    weight, bias, gain = (loaded[f"{LAYER}.{part}"] for part in ("weight", "bias", "rms_norm.weight"))
+    x = torch.randn(4, 100).half()
+    ours = hotgemm.linear(x.to(device), weight, bias, rms_norm=(gain, 0.25))
+    assert error(ours.cpu(), theirs(x.float()).double()) < 0.01
