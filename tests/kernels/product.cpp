@@ -90,6 +90,13 @@ Product::Product(const Case& c, Values values) : options(options_of(c)), case_(c
   }
 }
 
+bool Product::accepts(const std::string& plan) const {
+  hotgemm_options forced = options;
+  forced.plan = plan.c_str();
+  size_t bytes = 0;
+  return hotgemm_scratch_bytes(&problem, &forced, &bytes) == HOTGEMM_OK;
+}
+
 void Product::upload() {
   backend::begin(case_.card, case_.seed);
   for (const auto& [matrix, access] : inputs_) matrix.upload(access);

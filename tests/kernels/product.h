@@ -36,6 +36,7 @@ class Product {
   testing::AssertionResult is_right(const std::string& plan = "");
   // The same, but leaves judging `result` to the caller.
   testing::AssertionResult runs(const std::string& plan = "");
+  [[nodiscard]] bool accepts(const std::string& plan) const;
   // Puts fresh operands on the device, for a caller that makes its own calls.
   void upload();
 

@@ -15,6 +15,12 @@ int seed_count() {
   return count ? std::stoi(count) : 60;
 }
 
+std::string with_field(std::string plan, const std::string& field, int value) {
+  const std::string key = " " + field + "=";
+  if (const size_t at = plan.find(key); at != std::string::npos) plan.erase(at, plan.find(' ', at + 1) - at);
+  return plan + key + std::to_string(value);
+}
+
 class Property : public DeviceTest, public testing::WithParamInterface<int> {
  protected:
   Property() : random(seed()) {
@@ -120,6 +126,22 @@ TEST_P(Property, Splits) {
   for (const Plan& plan : plans_of(c)) splits[plan.split].push_back(plan.text);
   Product product(c);
   for (const auto& [split, plans] : splits) EXPECT_TRUE(product.is_right(plans[random.bits() % plans.size()]));
+}
+
+// Tuning tries plans that the planner never lists.
+TEST_P(Property, AnEditedPlanIsRightOrRefused) {
+  draw_sizes(random.among({16, 200}), 400, 1500);
+  c.batch_invariant = false;
+  random.one_in(3) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
+  draw_weight_format(random, c);
+  Product product(c);
+  for (std::string plan : some_plans()) {
+    for (const char* field : {"split", "ways", "share_x", "share_weight", "stages", "depth", "band"}) {
+      const std::string edited = with_field(plan, field, random.among({1, 2, 2, 3, 4, 4, 5, 7}));
+      if (random.one_in(2) && product.accepts(edited)) plan = edited;
+    }
+    EXPECT_TRUE(product.is_right(plan));
+  }
 }
 
 TEST_P(Property, Portable) {
