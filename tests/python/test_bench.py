@@ -11,7 +11,7 @@ import torch
 from torch.autograd import DeviceType
 
 import hotgemm
-from hotgemm._bench import contenders, cublaslt, measure, models, spelling, timing, workloads
+from hotgemm._bench import contenders, cublaslt, measure, models, rivals, spelling, timing, workloads
 from hotgemm._bench.case import DTYPES, LAYOUTS, Case
 
 LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -352,6 +352,54 @@ class TestContenders:
         run.measure(Case(2, 24, 512, dtype), ["cold"], "cpu")
         assert not run.results
         assert "differs from PyTorch's" in run.failures[0]
+
+    @pytest.mark.parametrize(("name", "own"), [("ternary", "torch int8"), ("int8", "torch int8"), ("fp8", "torch fp8")])
+    def test_pytorchs_8_bit_operators_enter(self, name, own):
+        with contenders.quantized(Case(3, 32, 256, format=name), "cpu") as field:
+            assert list(field.opponents)[:3] == ["PyTorch", "cuBLASLt", own]
+
+    def test_a_rival_that_refuses_or_errs_is_left_out_with_a_note(self, monkeypatch):
+        def refusing(x, weight):
+            raise AssertionError("K is too small\nfor this kernel")
+
+        offered = {
+            "refusing": refusing,
+            "wrong": lambda x, weight: rivals.Product(lambda: x @ weight.dequantize().flip(1).T),
+            "right": lambda x, weight: rivals.Product(lambda: x @ weight.dequantize().T),
+        }
+        monkeypatch.setattr(rivals, "available", lambda _: offered)
+        monkeypatch.setattr(timing, "copies_for", lambda weight_bytes: 10000 // weight_bytes)
+        with contenders.quantized(Case(2, 24, 64, format="int4"), "cpu") as field:
+            assert list(field.opponents) == ["PyTorch", "cuBLASLt", "right"]
+            for calls in field.opponents.values():
+                calls[0](field.copies - 1)  # the 16-bit opponents have fewer copies
+        assert field.notes == [
+            "refusing is missing from some rows: K is too small",
+            "wrong is missing from some rows: its result differs from PyTorch's",
+        ]
+
+    def test_a_wrong_low_bit_result_is_not_timed(self, monkeypatch):
+        right = hotgemm.linear
+        monkeypatch.setattr(hotgemm, "linear", lambda x, w, **rest: right(x if torch.is_tensor(w) else -x, w, **rest))
+        run = measure.Run()
+        run.measure(Case(2, 24, 64, format="int8"), ["cold"], "cpu")
+        assert "dequantized weight" in run.failures[0]
+
+
+def test_a_low_bit_weight_moves_fewer_bytes():
+    assert [Case(1, 8, 16, format=name).bytes_moved - 48 for name in (None, "fp8", "ternary")] == [256, 128, 32]
+
+
+@pytest.mark.parametrize("name", ["int4", "int8", "fp8", "fp8_block"])
+def test_pytorchs_low_bit_operator_is_timed_on_hopper(gpu, monkeypatch, name):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU, where PyTorch has all of these operators")
+    own = dict([next(iter(rivals.available(name).items()))])
+    monkeypatch.setattr(rivals, "available", lambda _: own)  # the other libraries compile for minutes
+    run = measure.Run()
+    run.measure(Case(1, 4096, 4096, format=name), ["chain"])
+    assert (run.notes, run.failures) == ([], [])
+    assert list(run.results[0].microseconds) == ["hotgemm", "PyTorch", "cuBLASLt", *own]
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("fp16", "nt"), ("bf16", "nn"), ("tf32", "tn"), ("fp32", "tt")])

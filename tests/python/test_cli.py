@@ -73,6 +73,8 @@ def test_info_names_the_driver_that_is_needed(command, monkeypatch):
         ("bench nowhere/config.json", "nowhere/config.json is neither"),
         ("bench --dtype fp64", "fp16, bf16"),
         ("bench --layout row", "nt, nn"),
+        ("bench --format nf4", "int4, ternary"),
+        ("bench --format int4 --dtype tf32", "int4 takes fp16 or bf16"),
         ("bench --protocol warm", "cold or chain"),
         ("bench --plot config.json", ".png"),
         ("bench --plot nowhere/plot.png", "nowhere does not exist"),
@@ -107,6 +109,12 @@ class TestWithoutGpu:
         assert [(row["m"], row["plan"]["kernel"].split("_")[1]) for row in found["plans"]] == [
             (m, dtype) for dtype in ("bf16", "tf32") for m in (1, 4096)
         ]
+
+    def test_bench_and_explain_take_a_format(self, command):
+        plans = json.loads(command("bench", "1x4096x4096", "--format", "INT4, fp8-block,dense", "--json").out)["plans"]
+        kernels = [(row["format"], row["plan"]["kernel"].split("_")[1]) for row in plans]
+        assert kernels == [("int4", "int4f16"), ("fp8_block", "fp8block"), (None, "f16")]
+        assert json.loads(command("explain", "1x4096x4096", "--format", "int4", "--json").out) == plans[0]["plan"]
 
     @pytest.mark.parametrize("typed", ["16 4096 14336", "16x4096x14336", "16,4096,14336", "16, 4,096, 14k"])
     def test_explain_gives_the_librarys_plan(self, command, typed):

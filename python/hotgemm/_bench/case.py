@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .._quantized.plain import Format, Header
+
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
 LAYOUTS = ("nt", "nn", "tn", "tt")
 
@@ -20,9 +22,18 @@ class Case:
     dtype: str = "fp16"
     layout: str = "nt"
     layer: str = ""
+    format: Format | None = None  # of a quantized weight
+
+    def __post_init__(self) -> None:
+        if self.format and (DTYPES[self.dtype].itemsize != 2 or self.layout != "nt"):
+            raise ValueError(f"{self.format} takes fp16 or bf16 in the layout nt, not {self.dtype} {self.layout}")
 
     def __str__(self) -> str:
-        return f"{self.n}x{self.k}, M = {self.m}, {self.dtype} {self.layout}"
+        return f"{self.n}x{self.k}, M = {self.m}, {self.kind}"
+
+    @property
+    def kind(self) -> str:
+        return f"{self.dtype} {self.format or self.layout}"
 
     @property
     def flops(self) -> int:
@@ -31,7 +42,9 @@ class Case:
     @property
     def bytes_moved(self) -> int:
         """The least traffic possible: each operand and the result once."""
-        return ((self.m + self.n) * self.k + self.m * self.n) * DTYPES[self.dtype].itemsize
+        itemsize = DTYPES[self.dtype].itemsize
+        weight_bits = Header(self.format, self.n, self.k).bits if self.format else 8 * itemsize
+        return self.m * (self.k + self.n) * itemsize + self.n * self.k * weight_bits // 8
 
     def operands(self, device: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Random `x[m, k]` and `weight[n, k]`, which is `b.T`. Zeros would draw less power and so run faster."""

@@ -2,19 +2,22 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 import hotgemm
 
-from . import cublaslt, timing
+from . import cublaslt, rivals, timing
 from .case import Case
 from .timing import Call
 
 # The largest difference allowed in any element, in standard deviations of the result: a few last places at six of them.
 _TOLERANCE = {"fp16": 0.02, "bf16": 0.15, "tf32": 0.02, "fp32": 0.001}
+
+# Relative errors of a whole result. Rivals may round the weight afresh, and a misread weight would give 1 or more.
+_OUR_LOW_BIT_ERROR, _RIVAL_ERROR = 0.05, 0.5
 
 
 class WrongResultError(RuntimeError):
@@ -58,6 +61,38 @@ def dense(case: Case, device: str) -> Iterator[Field]:
         yield field
 
 
+@contextlib.contextmanager
+def quantized(case: Case, device: str) -> Iterator[Field]:
+    """hotgemm and the other low-bit kernels on a quantized weight, and the dense opponents in 16 bits."""
+    assert case.format is not None
+    with dense(replace(case, format=None), device) as baseline:
+        x, matrix = case.operands(device)
+        first = hotgemm.quantize(matrix, case.format)
+        copies = math.ceil(timing.copies_for(first.nbytes) / baseline.copies) * baseline.copies
+        weights = [first, *(hotgemm.quantize(matrix, case.format) for _ in range(copies - 1))]
+        expected = (x @ first.dequantize().T).float()
+
+        def error(result: torch.Tensor) -> float:
+            return float((result.float() - expected).norm() / expected.norm())
+
+        ours = _ours_in_linear(x, weights, x.new_empty(case.m, case.n))
+        if not all(error(call(0)) < _OUR_LOW_BIT_ERROR for call in ours.values()):
+            raise WrongResultError("hotgemm's result differs from PyTorch's with the dequantized weight")
+        opponents = {
+            name: [_in_turn(call, baseline.copies) for call in calls] for name, calls in baseline.opponents.items()
+        }
+        field = Field(copies, dict(ours), opponents, baseline.notes)
+        for name, rival in rivals.available(case.format).items():
+            try:
+                field.opponents[name] = [_checked_rival(rival, x, weights, error)]
+            except torch.OutOfMemoryError:  # noqa: PERF203
+                raise
+            except Exception as refusal:  # libraries refuse a shape or a GPU with any type of exception
+                reason = str(refusal).strip().partition("\n")[0] or type(refusal).__name__
+                field.notes.append(f"{name} is missing from some rows: {reason}")
+        yield field
+
+
 def agree(result: torch.Tensor, expected: torch.Tensor, case: Case) -> bool:
     """Whether two products of standard normal operands differ by rounding alone. A NaN never agrees."""
     return bool((result - expected).abs_().max() <= _TOLERANCE[case.dtype] * math.sqrt(case.k))
@@ -66,10 +101,32 @@ def agree(result: torch.Tensor, expected: torch.Tensor, case: Case) -> bool:
 def _ours(case: Case, x: torch.Tensor, weights: list[torch.Tensor], out: torch.Tensor) -> dict[str, Call]:
     if case.layout != "nt":
         return dict.fromkeys(["cold", "chain"], lambda i: hotgemm.matmul(x, weights[i].T, out=out))
+    return dict(_ours_in_linear(x, weights, out))
+
+
+def _ours_in_linear(
+    x: torch.Tensor, weights: Sequence[torch.Tensor | hotgemm.QuantizedWeight], out: torch.Tensor
+) -> dict[str, Callable[[int], torch.Tensor]]:
     return {
         "cold": lambda i: hotgemm.linear(x, weights[i], out=out),
         "chain": lambda i: hotgemm.linear(x, weights[i], out=out, constant_weight=True),
     }
+
+
+def _checked_rival(
+    rival: rivals.Rival, x: torch.Tensor, weights: list[hotgemm.QuantizedWeight], error: Callable[[torch.Tensor], float]
+) -> Call:
+    first = rival(x, weights[0])
+    if not error(first.finish(first.run())) < _RIVAL_ERROR:
+        raise WrongResultError("its result differs from PyTorch's")
+    products = [first, *(rival(x, weight) for weight in weights[1:])]
+    for product in products:
+        product.run()  # whatever a copy sets up on first use must not be captured
+    return lambda i: products[i].run()
+
+
+def _in_turn(call: Call, copies: int) -> Call:
+    return lambda i: call(i % copies)
 
 
 def _on_copies(algorithm: cublaslt.Algorithm, weights: list[torch.Tensor]) -> Call:

@@ -52,7 +52,7 @@ class Run:
 
     def measure(self, case: Case, protocols: Sequence[str], device: str = "cuda") -> None:
         try:
-            with contenders.dense(case, device) as entered:
+            with (contenders.quantized if case.format else contenders.dense)(case, device) as entered:
                 self.notes += [note for note in entered.notes if note not in self.notes]
                 for protocol in protocols:
                     self.results.append(Result(case, protocol, _race(entered, protocol, case.flops > _LONG_FLOPS)))

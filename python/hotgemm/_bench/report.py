@@ -25,12 +25,12 @@ def as_json(result: Result) -> dict[str, Any]:
 
 
 def tables(results: Sequence[Result]) -> Iterator[RenderableType]:
-    """A table and a verdict for each protocol, dtype and layout."""
-    groups: dict[tuple[str, str, str], list[Result]] = {}
+    """A table and a verdict for each protocol and kind of case."""
+    groups: dict[tuple[str, str], list[Result]] = {}
     for result in results:
-        groups.setdefault((result.protocol, result.case.dtype, result.case.layout), []).append(result)
-    for (protocol, dtype, layout), group in groups.items():
-        yield Text(f"\n{dtype} {layout}, {protocol}: {PROTOCOLS[protocol]}", style="bold")
+        groups.setdefault((result.protocol, result.case.kind), []).append(result)
+    for (protocol, kind), group in groups.items():
+        yield Text(f"\n{kind}, {protocol}: {PROTOCOLS[protocol]}", style="bold")
         yield _times(group)
         yield _verdict(group)
 
@@ -45,7 +45,7 @@ def plans(planned: Sequence[tuple[Case, dict[str, Any]]]) -> Table:
 
 
 def weight_label(case: Case, with_type: bool = False) -> str:
-    return f"{case.layer} {case.n}x{case.k} {f'{case.dtype} {case.layout}' if with_type else ''}".strip()
+    return f"{case.layer} {case.n}x{case.k} {case.kind if with_type else ''}".strip()
 
 
 def _times(results: Sequence[Result]) -> Table:

@@ -1,8 +1,10 @@
-"""Sizes, shapes, dtypes and layouts as people type them."""
+"""Sizes, shapes, dtypes, layouts and formats as people type them."""
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import get_args
 
+from .._quantized.plain import Format
 from .case import DTYPES, LAYOUTS
 
 _LIST_SEPARATOR = r"[,;\s]+"
@@ -90,6 +92,19 @@ def layout(text: str) -> str:
 def layouts(texts: Iterable[str]) -> list[str]:
     words = _words(texts)
     return list(LAYOUTS if "all" in map(str.lower, words) else dict.fromkeys(map(layout, words)))
+
+
+def weight_format(text: str) -> Format | None:
+    """None for a dense weight."""
+    known: dict[str, Format | None] = {"dense": None} | {name: name for name in get_args(Format)}
+    if (name := text.strip().lower().replace("-", "_")) not in known:
+        raise ValueError(f"expected a format out of {', '.join(known)}, got {text!r}")
+    return known[name]
+
+
+def weight_formats(texts: Iterable[str]) -> list[Format | None]:
+    words = _words(texts)
+    return list(get_args(Format) if "all" in map(str.lower, words) else dict.fromkeys(map(weight_format, words)))
 
 
 def _words(texts: Iterable[str]) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _json_files
+from .._quantized.plain import Format
 from . import models, spelling, traces
 from .case import Case
 
@@ -14,7 +15,11 @@ DEFAULT_M = (1, 4, 16, 64, 128, 256, 1024, 4096)
 
 
 def gather(
-    sources: Sequence[str], ms: Sequence[int], dtypes: Sequence[str], layouts: Sequence[str]
+    sources: Sequence[str],
+    ms: Sequence[int],
+    dtypes: Sequence[str],
+    layouts: Sequence[str],
+    formats: Sequence[Format | None] = (),
 ) -> tuple[list[Case], list[str]]:
     """The cases, and notes on what was left out. Any `ms`, `dtypes` or `layouts` replace those of the sources."""
     found = [] if sources else _model(models.LLAMA_3_1_8B)
@@ -28,8 +33,10 @@ def gather(
             found += cases
             notes += left_out
     varied = (
-        replace(case, m=m, dtype=dtype or case.dtype, layout=layout or case.layout)
-        for dtype, layout, case in itertools.product(dtypes or [""], layouts or [""], found)
+        replace(case, m=m, dtype=dtype or case.dtype, layout=layout or case.layout, format=weight_format)
+        for weight_format, dtype, layout, case in itertools.product(
+            formats or [None], dtypes or [""], layouts or [""], found
+        )
         for m in ms or [case.m]
     )
     return list(dict.fromkeys(varied)), notes

@@ -22,6 +22,7 @@ _SOURCES_HELP = (
     "Weight shapes (4096x14336 is NxK, 16x4096x14336 is MxNxK), a model's folder or config.json, "
     "or a FlashInfer trace folder. Default: Llama-3.1-8B."
 )
+_FORMATS_HELP = "The weight: dense (the default), int4, ternary, int8, fp8, fp8_block; or all of the last five."
 _INTERRUPTED = 130
 
 
@@ -31,16 +32,18 @@ def bench(
     model: Annotated[Words, typer.Option(metavar="PATH", help="A model's folder or config.json.")] = None,
     dtype: Annotated[Words, typer.Option(metavar="LIST", help="fp16 (the default), bf16, tf32, fp32.")] = None,
     layout: Annotated[Words, typer.Option(metavar="LIST", help="nt (linear, the default), nn, tn, tt; or all.")] = None,
+    formats: Annotated[Words, typer.Option("--format", metavar="LIST", help=_FORMATS_HELP)] = None,
     protocol: Annotated[str | None, typer.Option(metavar="cold|chain", help="Time in this way alone.")] = None,
     json: output.JsonFlag = False,
     plot_file: Annotated[Path | None, typer.Option("--plot", help="Draw speed-up against M: .png, .svg, .pdf.")] = None,
 ) -> None:
-    """Time hotgemm against PyTorch and the best cuBLASLt algorithm."""
+    """Time hotgemm against PyTorch, the best cuBLASLt algorithm and, with --format, other low-bit kernels."""
     cases, notes = workloads.gather(
         [*(sources or []), *(model or [])],
         spelling.sizes(m or []),
         spelling.dtypes(dtype or []),
         spelling.layouts(layout or []),
+        spelling.weight_formats(formats or []),
     )
     protocols = _protocols(protocol)
     if plot_file:

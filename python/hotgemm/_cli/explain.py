@@ -15,6 +15,7 @@ def explain(
     sizes: Annotated[list[str], typer.Argument(metavar="M N K", help="Tokens, the weight's rows, its columns.")],
     dtype: Annotated[str, typer.Option(help="fp16, bf16, tf32 or fp32.")] = "fp16",
     layout: Annotated[str, typer.Option(help="nt (as in linear), nn, tn or tt.")] = "nt",
+    weight_format: Annotated[str, typer.Option("--format", help="dense, or a low-bit format such as int4.")] = "dense",
     card: Annotated[str | None, typer.Option(help="A card's name. Default: this GPU, or else H100.")] = None,
     ptx: Annotated[bool, typer.Option("--ptx", help="Print the chosen kernel's PTX.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="Print the chosen kernel's machine code.")] = False,
@@ -29,7 +30,8 @@ def explain(
     m, n, k = sides
     if card is None and machine.why_no_gpu():
         card = machine.CARD_WITHOUT_GPU
-    chosen = plan(Case(m, n, k, spelling.dtype(dtype), spelling.layout(layout)), card)
+    case = Case(m, n, k, spelling.dtype(dtype), spelling.layout(layout), format=spelling.weight_format(weight_format))
+    chosen = plan(case, card)
     if ptx or sass:
         print((disassembly.ptx if ptx else disassembly.sass)(chosen["kernel"]))
     else:
@@ -39,6 +41,7 @@ def explain(
 def plan(case: Case, card: str | None) -> dict[str, Any]:
     try:
         with case.precision():
-            return hotgemm.explain(*case.operands("meta"), card=card)
+            x, weight = case.operands("meta")
+            return hotgemm.explain(x, hotgemm.quantize(weight, case.format) if case.format else weight, card=card)
     except RuntimeError as refusal:  # nothing runs, so the cause is an argument
         raise ValueError(refusal) from None

@@ -144,6 +144,8 @@ def quantize(weight: Tensor, format: Format, *, group_size: int | None = 128) ->
     except ValueError as error:
         raise ValueError(f"hotgemm: {error}") from None
     weight = weight.detach().float() if weight.dtype is torch.float64 else weight.detach()
+    if weight.is_meta:
+        return from_plain(Plain.empty(header, weight.device), weight.dtype)
     plain = packing.quantize(weight, header) if _routing.is_on_gpu(weight) else rounding.quantize(weight, header)
     return from_plain(plain, weight.dtype)
 
