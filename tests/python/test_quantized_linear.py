@@ -100,6 +100,8 @@ def test_autocast_casts_x(device):
 
 def test_gradients_reach_x_and_the_bias(device):
     x, weight, bias = operands(device, "int8")
+    with torch.inference_mode():  # as a model is often loaded
+        weight = hotgemm.quantize(weight.dequantize(), "int8")
     result = hotgemm.linear(x.requires_grad_(), weight, bias.requires_grad_())
     assert_same(result.detach(), hotgemm.linear(x.detach(), weight, bias.detach()))
     gradient = torch.randn_like(result)

@@ -10,15 +10,15 @@ from .plain import Header, Plain
 
 def quantize(weight: Tensor, header: Header) -> Plain:
     plain = Plain.empty(header, weight.device)
-    _ops.quantize(weight, *header.for_operators, *plain[1:])
+    _ops.quantize(weight, *plain.for_operators)
     return plain
 
 
 def pack(plain: Plain) -> Tensor:
-    return _ops.pack(*plain.header.for_operators, *plain[1:])
+    return _ops.pack(*plain.for_operators)
 
 
 def unpack(packed: Tensor, header: Header) -> Plain:
     plain = Plain.empty(header, packed.device)
-    _ops.unpack(packed, *header.for_operators, *plain[1:])
+    _ops.unpack(packed, *plain.for_operators)
     return plain

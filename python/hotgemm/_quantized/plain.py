@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,8 @@ LARGEST_ZERO_POINT = 31
 _LONGEST_INTEGER_ROW = 2**17  # beyond it, a sum could overflow int32
 
 
-class Header(NamedTuple):
+@dataclass(frozen=True)
+class Header:
     """All that is known of a weight without its arrays. A `group_size` of 0 means a whole row."""
 
     format: str
@@ -66,7 +68,8 @@ class Header(NamedTuple):
             raise ValueError(f"the group size must be 32, 64, 128 or a whole row, but is {self.group_size}")
 
 
-class Plain(NamedTuple):
+@dataclass(frozen=True)
+class Plain:
     """The weight in row i and column `order[j]` is `(code(i, j) - zero point) * scale`."""
 
     header: Header
@@ -82,9 +85,12 @@ class Plain(NamedTuple):
             header, **{name: torch.empty(size, dtype=dtype, device=device) for name, (dtype, size) in specified}
         )
 
+    @property
+    def for_operators(self) -> tuple[int | Tensor | None, ...]:
+        return *self.header.for_operators, self.codes, self.scales, self.zero_points, self.order
+
     def arrays(self) -> dict[str, Tensor]:
-        named = zip(self._fields[1:], self[1:], strict=True)
-        return {name: array for name, array in named if array is not None}
+        return {name: getattr(self, name) for name in self.header.arrays()}
 
     def to(self, device: torch.device) -> Plain:
         return Plain(self.header, **{name: array.to(device).contiguous() for name, array in self.arrays().items()})

@@ -22,7 +22,7 @@ def linear(out: Tensor | None, x: Tensor, weight: QuantizedWeight, flags: int, r
 
 
 def differentiable_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, flags: int) -> Tensor:
-    result: Tensor = _Linear.apply(x, _packed(weight, x), bias, flags, *weight._header)
+    result: Tensor = _Linear.apply(x, _packed(weight, x), bias, flags, weight._header)
     return result
 
 
@@ -40,19 +40,19 @@ class _Linear(torch.autograd.Function):
     """The weight is frozen, and the gradient passes straight through any rounding of x."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Tensor, bias: Tensor | None, flags: int, *header: Any) -> Tensor:
-        ctx.save_for_backward(packed)
+    def forward(ctx: Any, x: Tensor, packed: Tensor, bias: Tensor | None, flags: int, header: Header) -> Tensor:
+        ctx.packed = packed  # it never changes, and save_for_backward would refuse one made in inference mode
         ctx.header, ctx.dtype = header, x.dtype
         ctx.flags = flags & ~(_options.CONSTANT_WEIGHT | _options.FLOAT_RESULT)
         ctx.bias_shape, ctx.bias_dtype = (None, None) if bias is None else (bias.shape, bias.dtype)
-        return _ops.quantized_linear(x, packed, *Header(*header).for_operators, flags, bias)
+        return _ops.quantized_linear(x, packed, *header.for_operators, flags, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         of_x = of_bias = None
         if ctx.needs_input_grad[0]:
-            matrix = packing.unpack(ctx.saved_tensors[0], Header(*ctx.header)).dequantize(ctx.dtype)
+            matrix = packing.unpack(ctx.packed, ctx.header).dequantize(ctx.dtype)
             of_x = _autograd.matmul(gradient.to(ctx.dtype), matrix, ctx.flags)
         if ctx.needs_input_grad[2]:
             of_bias = gradient.float().sum_to_size(ctx.bias_shape).to(ctx.bias_dtype)
-        return of_x, None, of_bias, None, *(None for _ in ctx.header)
+        return of_x, None, of_bias, None, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -158,7 +159,7 @@ def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     """The rows of all the weights, exactly, as for q, k and v. Raises ValueError if no one weight can hold them."""
     first = weights[0]
     if any(
-        (each._header._replace(n=0), each.device) != (first._header._replace(n=0), first.device) for each in weights
+        (replace(each._header, n=0), each.device) != (replace(first._header, n=0), first.device) for each in weights
     ):
         raise ValueError(f"hotgemm: weights must differ only in N to merge, column order included, but are {weights}")
     if first.format == "fp8_block" and any(each.shape[0] % BLOCK for each in weights[:-1]):
@@ -168,7 +169,7 @@ def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     if not all(torch.equal(order, orders[0]) for order in orders):
         raise ValueError("hotgemm: weights must have the same column order to merge, but these differ")
     arrays = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    header = first._header._replace(n=len(arrays["codes"]))
+    header = replace(first._header, n=len(arrays["codes"]))
     return from_plain(Plain(header, **arrays, order=orders[0] if orders else None), first.dtype)
 
 
@@ -191,7 +192,7 @@ def _stored_form(plain: Plain) -> Tensor | Plain:
     if plain.header.format != "int4":
         return plain
     # Packing gives these bits of a scale to the zero point, and a weight must be the same on every device.
-    return plain._replace(scales=(plain.scales.view(torch.int32) & ~LARGEST_ZERO_POINT).view(torch.float32))
+    return replace(plain, scales=(plain.scales.view(torch.int32) & ~LARGEST_ZERO_POINT).view(torch.float32))
 
 
 def _holding(header: Header, stored: Tensor | Plain, dtype: torch.dtype) -> QuantizedWeight:
