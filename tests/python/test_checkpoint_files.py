@@ -201,6 +201,12 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, sample, cause):
         sample.weight(tmp_path)
 
 
+def test_experts_stacked_in_one_tensor_are_refused(tmp_path):
+    parts = {"gate_up_proj": fp8([0x38])[None], "gate_up_proj_scale_inv": torch.ones(1, 1, 1)}
+    with pytest.raises(ValueError, match=f"{LAYER}.gate_up_proj is quantized"):
+        Sample(fp8_blocks().settings, parts).weight(tmp_path)
+
+
 @pytest.mark.parametrize("make", [gptq, awq, w4a16, w8a8, fp8_tensor, fp8_blocks, bitnet])
 def test_no_tensor_can_be_lost_retyped_or_reshaped_unnoticed(tmp_path, make):
     sample = make()

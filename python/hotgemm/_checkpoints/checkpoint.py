@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._quantized.weight import QuantizedWeight, from_plain
-from . import awq, bitnet, compressed_tensors, fp8, gptq, settings
+from . import awq, bitnet, compressed_tensors, fp8, gptq, native, settings
 from .layer import FLOATS, Reader, StoredLayer
 from .shards import Shards
 
@@ -22,6 +22,7 @@ _READERS: dict[str, Callable[[settings.Settings], Reader]] = {
     "compressed-tensors": compressed_tensors.Reader,
     "fp8": fp8.Reader,
     "bitnet": bitnet.Reader,
+    native.METHOD: native.Reader,
 }
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
@@ -87,6 +88,10 @@ class Checkpoint:
             else:
                 self.tensors.append(name)
 
+    def nbytes(self, layer: str) -> int:
+        """What a quantized layer takes in the files."""
+        return sum(self._shards.nbytes(f"{layer}.{part}") for part in self.layers[layer])
+
     def tensor(self, name: str, device: torch.device) -> Tensor:
         return self._shards.read(name, device)
 
@@ -96,6 +101,8 @@ class Checkpoint:
         stored = StoredLayer(name, set(self.layers[name]), self._shards, device, self._note)
         if self._reader is None:
             stored.refuse(max(stored.parts), f"is quantized, but {self._folder}/config.json has no quantization_config")
+        if not stored.parts & {"weight", *_TELLING_PARTS}:
+            stored.refuse(min(stored.parts), "is quantized, but is not the weight of one linear layer")
         plain, bias_factor, norm_eps = self._reader.decode(stored)
         bias = stored.take("bias", FLOATS, [plain.header.n]) if "bias" in stored.parts else None
         if bias is not None and bias_factor is not None:
