@@ -109,30 +109,35 @@ testing::AssertionResult Product::runs(const std::string& plan) {
   hotgemm_options forced = options;
   if (!plan.empty()) forced.plan = plan.c_str();
 
+  // Asked first, because a GPU answers nothing once a kernel has faulted.
+  const char* json = nullptr;
+  plan_ = plan;
+  if (hotgemm_explain(&problem, &forced, nullptr, &json) != HOTGEMM_OK) return failure(hotgemm_last_error());
+  plan_ = nlohmann::json::parse(json).at("plan");
+
   size_t scratch_bytes = 0;
-  if (hotgemm_scratch_bytes(&problem, &forced, &scratch_bytes) != HOTGEMM_OK)
-    return failure(plan, hotgemm_last_error());
+  if (hotgemm_scratch_bytes(&problem, &forced, &scratch_bytes) != HOTGEMM_OK) return failure(hotgemm_last_error());
   const Buffer scratch(scratch_bytes);
   scratch.upload(Access::kOutput);
 
   if (hotgemm_gemm(&problem, &forced, scratch.device(), scratch_bytes, nullptr) != HOTGEMM_OK) {
-    return failure(plan, hotgemm_last_error());
+    return failure(hotgemm_last_error());
   }
-  if (const auto complaint = backend::finish()) return failure(plan, *complaint);
+  if (const auto complaint = backend::finish()) return failure(*complaint);
 
-  if (!scratch.download()) return failure(plan, "wrote outside the scratch memory");
+  if (!scratch.download()) return failure("wrote outside the scratch memory");
   for (const auto& [matrix, access] : inputs_) {
-    if (!matrix.is_unchanged()) return failure(plan, "wrote to an input or its guards");
+    if (!matrix.is_unchanged()) return failure("wrote to an input or its guards");
   }
-  if (packed_weight_ && !packed_weight_->is_unchanged()) return failure(plan, "wrote to the weight or its guards");
+  if (packed_weight_ && !packed_weight_->is_unchanged()) return failure("wrote to the weight or its guards");
   std::optional<std::vector<float>> elements = out_->download();
-  if (!elements) return failure(plan, "wrote to the guard bytes round or between out's elements");
+  if (!elements) return failure("wrote to the guard bytes round or between out's elements");
   result = std::move(*elements);
   return testing::AssertionSuccess();
 }
 
 testing::AssertionResult Product::is_right(const std::string& plan) {
-  if (testing::AssertionResult ran = runs(plan); !ran) return ran;
+  if (const testing::AssertionResult ran = runs(plan); !ran) return ran;
   if (expected_.empty()) expected_ = reference(case_, values_);
 
   constexpr int kShown = 6;
@@ -145,12 +150,11 @@ testing::AssertionResult Product::is_right(const std::string& plan) {
              << result[i] << ", not " << expected_[i].value << " +- " << expected_[i].tolerance;
   }
   if (wrong == 0) return testing::AssertionSuccess();
-  return failure(plan, std::to_string(wrong) + " of " + std::to_string(result.size()) + " are wrong" + examples.str());
+  return failure(std::to_string(wrong) + " of " + std::to_string(result.size()) + " are wrong" + examples.str());
 }
 
-testing::AssertionResult Product::failure(const std::string& plan, const std::string& what) const {
-  testing::AssertionResult failed = testing::AssertionFailure() << "\n" << what << "\nproblem: " << case_;
-  return failed << "\nplan: " << (plan.empty() ? plans_of(case_).at(0).text + " (the planner's choice)" : plan) << "\n";
+testing::AssertionResult Product::failure(const std::string& what) const {
+  return testing::AssertionFailure() << "\n" << what << "\nproblem: " << case_ << "\nplan: " << plan_ << "\n";
 }
 
 }  // namespace hotgemm::test

@@ -47,10 +47,11 @@ class Product {
   std::vector<float> result;
 
  private:
-  [[nodiscard]] testing::AssertionResult failure(const std::string& plan, const std::string& what) const;
+  [[nodiscard]] testing::AssertionResult failure(const std::string& what) const;
 
   Case case_;
   Values values_;
+  std::string plan_;  // of the latest run
   std::vector<std::pair<Matrix, Access>> inputs_;
   std::optional<Buffer> packed_weight_;
   std::unique_ptr<Matrix> out_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <sstream>
 #include <stdexcept>
 
 namespace hotgemm::test {
@@ -78,9 +79,9 @@ void make_x_exact(const Case& c, Random& random, Values& values) {
   }
 }
 
-void check(hotgemm_status status) {
-  if (status != HOTGEMM_OK) throw std::runtime_error(hotgemm_last_error());
-  if (const auto complaint = backend::finish()) throw std::runtime_error(*complaint);
+void check(const Case& c, hotgemm_status status) {
+  const auto complaint = status != HOTGEMM_OK ? hotgemm_last_error() : backend::finish();
+  if (complaint) throw std::runtime_error((std::ostringstream() << *complaint << "\nproblem: " << c).str());
 }
 
 // A plain weight's arrays on the device. As outputs they start as guard bytes.
@@ -135,10 +136,10 @@ Buffer pack(const Case& c, const PlainWeight& weight) {
   backend::begin(c.card, c.seed);
   const Arrays arrays(c, weight, Access::kInput);
   size_t bytes = 0;
-  check(hotgemm_packed_bytes(&arrays.view, &bytes));
+  check(c, hotgemm_packed_bytes(&arrays.view, &bytes));
   Buffer packed(bytes);
   packed.upload(Access::kOutput);
-  check(hotgemm_pack(&arrays.view, packed.device(), nullptr));
+  check(c, hotgemm_pack(&arrays.view, packed.device(), nullptr));
   const auto contents = packed.download();
   if (!contents) throw std::runtime_error("hotgemm_pack wrote outside the packed weight");
   std::ranges::copy(*contents, packed.host());
@@ -149,7 +150,7 @@ PlainWeight unpack(const Case& c, const Buffer& packed, const PlainWeight& like)
   backend::begin(c.card, c.seed);
   packed.upload(Access::kInput);
   const Arrays arrays(c, like, Access::kOutput);
-  check(hotgemm_unpack(packed.device(), &arrays.view, nullptr));
+  check(c, hotgemm_unpack(packed.device(), &arrays.view, nullptr));
   return arrays.download();
 }
 

@@ -12,7 +12,13 @@ namespace {
 constexpr int kRegistersPerSm = 65536;
 
 // Thrown inside a thread to empty its stack, once the launch has failed.
-struct Unwind {};
+struct Unwind : std::exception {};
+
+void resume(Thread& thread) {
+  running.thread = &thread;
+  thread.fiber->resume();
+  running.thread = nullptr;
+}
 
 void suspend() {
   this_thread().fiber->suspend();
@@ -167,12 +173,6 @@ void Cluster::run_warp() {
   for (; lanes != 0 && !running.failure; lanes &= lanes - 1) {
     resume(warp.lanes[(std::countr_zero(lanes) + first_lane) % kWarpThreads]);
   }
-}
-
-void Cluster::resume(Thread& thread) {
-  running.thread = &thread;
-  thread.fiber->resume();
-  running.thread = nullptr;
 }
 
 void Cluster::run_thread() {

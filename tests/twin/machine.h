@@ -188,7 +188,6 @@ class Cluster {
   void schedule();
   void run_warp();
   void finish_some_work();
-  void resume(Thread& thread);
   [[nodiscard]] std::string describe_sleepers() const;
   size_t pick(size_t choices) { return launch.random() % choices; }
 

@@ -10,20 +10,21 @@ namespace hotgemm::twin {
 namespace {
 
 template <size_t kSize, class Decode>
-std::array<float, kSize> tabulate(const Decode& decode) noexcept {
+std::array<float, kSize> tabulate(Decode decode) noexcept {
   std::array<float, kSize> values{};
   for (size_t bits = 0; bits < kSize; ++bits) values[bits] = decode(bits);
   return values;
 }
 
+float decode_f16(uint16_t bits) { return __half2float(__half_raw{bits}); }
+float decode_e4m3(uint8_t bits) { return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3)); }
+
 float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0F, value) : value; }
 
 }  // namespace
 
-const std::array<float, 1 << 16> kF16Values =
-    tabulate<1 << 16>([](uint16_t bits) { return __half2float(__half_raw{bits}); });
-const std::array<float, 1 << 8> kE4m3Values =
-    tabulate<1 << 8>([](uint8_t bits) { return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3)); });
+const std::array<float, 1 << 16> kF16Values = tabulate<1 << 16>(decode_f16);
+const std::array<float, 1 << 8> kE4m3Values = tabulate<1 << 8>(decode_e4m3);
 
 float widen(Type type, uint32_t bits) {
   return type == Type::kF16 ? element<Type::kF16>(&bits, 0) : element<Type::kBf16>(&bits, 0);

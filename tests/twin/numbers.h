@@ -10,16 +10,16 @@ namespace hotgemm::twin {
 extern const std::array<float, 1 << 16> kF16Values;
 extern const std::array<float, 1 << 8> kE4m3Values;
 
-template <Type kType>
-constexpr int kElementBytes = kType == Type::kTf32                          ? 4
-                              : kType == Type::kF16 || kType == Type::kBf16 ? 2
-                                                                            : 1;
+constexpr int element_bytes(Type type) {
+  if (type == Type::kTf32) return 4;
+  return type == Type::kF16 || type == Type::kBf16 ? 2 : 1;
+}
 
 // Element `index` of a register or of a chunk of shared memory. A float holds every one of them exactly.
 template <Type kType>
 float element(const void* data, int index) {
   uint32_t bits = 0;
-  std::memcpy(&bits, static_cast<const std::byte*>(data) + index * kElementBytes<kType>, kElementBytes<kType>);
+  std::memcpy(&bits, static_cast<const std::byte*>(data) + index * element_bytes(kType), element_bytes(kType));
   if constexpr (kType == Type::kF16) return kF16Values[bits];
   if constexpr (kType == Type::kBf16) return std::bit_cast<float>(bits << 16);
   if constexpr (kType == Type::kTf32) return std::bit_cast<float>(bits & ~0x1fffU);

@@ -34,7 +34,9 @@ std::string complaint_of(const Body& host_code) {
 
 std::string run(const driver::Grid& grid, const Body& body) {
   const Body* params = &body;
-  return complaint_of([&] { driver::launch(+[](const Body* kernel) { (*kernel)(); }, &params, grid, nullptr); });
+  return complaint_of([&] {
+    driver::launch(+[](const Body* kernel) { (*kernel)(); }, static_cast<const void*>(&params), grid, nullptr);
+  });
 }
 
 class Twin : public testing::Test {

@@ -11,12 +11,11 @@ namespace {
 constexpr int kRows = 16;
 constexpr int kDepthBytes = 32;
 
-template <Type kType>
-constexpr int kDepth = kDepthBytes / kElementBytes<kType>;
+constexpr int depth(Type type) { return kDepthBytes / element_bytes(type); }
 
 // A slice of an operand, as [k][row], so that the products vectorize along the rows.
 template <Type kType, int kSide>
-using Slice = std::array<std::array<float, kSide>, kDepth<kType>>;
+using Slice = std::array<std::array<float, kSide>, depth(kType)>;
 
 template <class Visit>
 void dispatch(Type type, const Visit& visit) {
@@ -37,14 +36,14 @@ void dispatch(Type type, const Visit& visit) {
 // Lane l holds four bytes of row l / 4 in each register. Registers step through groups of 8 rows, then halves of K.
 template <Type kType, int kSide, class Registers>
 Slice<kType, kSide> from_registers(const Registers& registers_of) {
-  constexpr int kPerRegister = 4 / kElementBytes<kType>;
+  constexpr int kPerRegister = 4 / element_bytes(kType);
   constexpr int kGroups = kSide / 8;
   Slice<kType, kSide> slice;
   for (int lane = 0; lane < kWarpThreads; ++lane) {
     const void* registers = registers_of(lane);
     for (int r = 0; r < 2 * kGroups; ++r) {
       for (int i = 0; i < kPerRegister; ++i) {
-        const int k = r / kGroups * kDepth<kType> / 2 + lane % 4 * kPerRegister + i;
+        const int k = r / kGroups * depth(kType) / 2 + lane % 4 * kPerRegister + i;
         slice[k][r % kGroups * 8 + lane / 4] = element<kType>(registers, r * kPerRegister + i);
       }
     }
@@ -67,7 +66,7 @@ class Descriptor {
 
   template <Type kType, int kSide>
   [[nodiscard]] Slice<kType, kSide> slice(int first_row) const {
-    constexpr int kPerChunk = kChunkBytes / kElementBytes<kType>;
+    constexpr int kPerChunk = kChunkBytes / element_bytes(kType);
     Slice<kType, kSide> slice;
     if (!mn_major_) {
       for (int row = 0; row < kSide; ++row) {
@@ -77,7 +76,7 @@ class Descriptor {
         }
       }
     } else if constexpr (kPerChunk == 8) {
-      for (int k = 0; k < kDepth<kType>; ++k) {
+      for (int k = 0; k < depth(kType); ++k) {
         for (int row = 0; row < kSide; row += 8) {
           const std::byte* data = mn_major_chunk((first_row + row) / 8, k);
           for (int i = 0; i < 8; ++i) slice[k][row + i] = element<kType>(data, i);
@@ -117,7 +116,7 @@ void multiply(const Slice<kType, kRows>& a, const Slice<kType, 8>& b, bool accum
   std::array<std::array<float, kRows>, 8> sums;
   for (int column = 0; column < 8; ++column) {
     Column sum{};
-    for (int k = 0; k < kDepth<kType>; ++k) sum += std::bit_cast<Column>(a[k]) * b[k][column];
+    for (int k = 0; k < depth(kType); ++k) sum += std::bit_cast<Column>(a[k]) * b[k][column];
     std::memcpy(&sums[column], &sum, sizeof(sum));
   }
   using Sum = std::conditional_t<kType == Type::kInt8, int, float>;
