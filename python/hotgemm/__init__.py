@@ -5,8 +5,22 @@ from ._checkpoints.checkpoint import load_checkpoint
 from ._explain import explain
 from ._linear import linear
 from ._matmul import matmul
+from ._models.accelerate import accelerate, restore
+from ._models.pretrained import from_pretrained
 from ._options import options
 from ._quantized.weight import QuantizedWeight, quantize
 
-__all__ = ["QuantizedWeight", "compat", "explain", "linear", "load_checkpoint", "matmul", "options", "quantize"]
+__all__ = [
+    "QuantizedWeight",
+    "accelerate",
+    "compat",
+    "explain",
+    "from_pretrained",
+    "linear",
+    "load_checkpoint",
+    "matmul",
+    "options",
+    "quantize",
+    "restore",
+]
 __version__: str = _capi.build_info()["version"]

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from hotgemm import _routing
+from hotgemm._models import devices
 
 
 @functools.cache
@@ -34,6 +35,14 @@ def kernels(monkeypatch):
     load_twin()
     monkeypatch.setattr(_routing, "is_on_gpu", lambda tensor: tensor.is_cpu)
     return "cpu"
+
+
+@pytest.fixture
+def hopper(kernels, monkeypatch):
+    """`kernels`, which `accelerate` takes for a Hopper GPU."""
+    if kernels == "cpu" or torch.cuda.get_device_capability() != (9, 0):
+        monkeypatch.setattr(devices, "is_on_hopper", _routing.is_on_gpu)
+    return kernels
 
 
 @pytest.fixture(params=["kernels", "pytorch"])

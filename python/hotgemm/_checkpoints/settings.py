@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from .. import _json_files
 
 # Where exporters put the settings before config.json had a place for them, and the method that each file implies.
-_OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 _LAYOUT_KEYS = (["bits"], ["group_size"], ["sym"], ["checkpoint_format", "format"])
 
 
@@ -81,7 +81,7 @@ def of_quantization(model: Settings, folder: Path) -> Settings | None:
     holders = [(model, "quantization_config"), (model, "compression_config")]
     holders.append((model.section("text_config"), "quantization_config"))
     found = next((holder.section(key) for holder, key in holders if holder.has(key)), None)
-    for name, method in _OLDER_FILES.items():
+    for name, method in OLDER_FILES.items():
         if (path := folder / name).exists():
             older = Settings({"quant_method": method} | _json_files.read_object(path), f"{path}: ")
             found = older if found is None else _merged(found, older)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,10 @@ class Shards:
     def stored_dtype(self, name: str) -> str:
         """As the file spells it, such as "F8_E4M3"."""
         return str(self._handles[name].get_slice(name).get_dtype())
+
+    def nbytes(self, name: str) -> int:
+        bits = re.search(r"\d+", self.stored_dtype(name))
+        return int(math.prod(self._handles[name].get_slice(name).get_shape())) * (int(bits[0]) if bits else 8) // 8
 
     def read(self, name: str, device: torch.device) -> Tensor:
         tensor: Tensor = self._handles[name].get_tensor(name)

@@ -14,7 +14,7 @@ import hotgemm
 from .._bench import contenders, plot, report, spelling, workloads
 from .._bench.case import Case
 from .._bench.measure import PROTOCOLS, Run
-from . import explain, machine, output
+from . import explain, generate, machine, output
 
 Words = list[str] | None
 
@@ -23,6 +23,7 @@ _SOURCES_HELP = (
     "or a FlashInfer trace folder. Default: Llama-3.1-8B."
 )
 _FORMATS_HELP = "The weight: dense (the default), int4, ternary, int8, fp8, fp8_block; or all of the last five."
+_WHOLE_GRAPH_HELP = "With --generate: compile all layers as one graph, which takes far longer."
 _INTERRUPTED = 130
 
 
@@ -34,12 +35,23 @@ def bench(
     layout: Annotated[Words, typer.Option(metavar="LIST", help="nt (linear, the default), nn, tn, tt; or all.")] = None,
     formats: Annotated[Words, typer.Option("--format", metavar="LIST", help=_FORMATS_HELP)] = None,
     protocol: Annotated[str | None, typer.Option(metavar="cold|chain", help="Time in this way alone.")] = None,
+    decode: Annotated[bool, typer.Option("--generate", help="Time a whole model's decoding instead.")] = False,
+    whole_graph: Annotated[bool, typer.Option("--whole-graph", help=_WHOLE_GRAPH_HELP)] = False,
     json: output.JsonFlag = False,
     plot_file: Annotated[Path | None, typer.Option("--plot", help="Draw speed-up against M: .png, .svg, .pdf.")] = None,
 ) -> None:
     """Time hotgemm against PyTorch, the best cuBLASLt algorithm and, with --format, other low-bit kernels."""
+    sources = [*(sources or []), *(model or [])]
+    if decode:
+        if m or layout or protocol or plot_file:
+            raise ValueError("--generate decodes at batch 1, and takes no --m, --layout, --protocol or --plot")
+        is_sound = generate.run(sources, dtype or [], formats or [], whole_graph=whole_graph, json=json)
+        raise typer.Exit(not is_sound)
+    if whole_graph:
+        raise ValueError("--whole-graph goes with --generate")
+
     cases, notes = workloads.gather(
-        [*(sources or []), *(model or [])],
+        sources,
         spelling.sizes(m or []),
         spelling.dtypes(dtype or []),
         spelling.layouts(layout or []),

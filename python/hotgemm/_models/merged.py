@@ -1,0 +1,93 @@
+"""Projections of one input as one weight, without a second copy."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from .. import _activations
+from .._linear import linear
+from .._quantized.weight import QuantizedWeight, concatenate
+from . import devices
+from .layers import Norm, Projection, QuantizedLinear
+
+
+class Merged:
+    """Making one turns the projections' Parameters into views of its own, or raises ValueError if they differ in kind.
+
+    It is no Module, so `state_dict` and optimizers see only the original Parameters.
+    """
+
+    weight: Tensor | QuantizedWeight
+
+    def __init__(self, projections: Sequence[Projection]) -> None:
+        quantized = [each for each in projections if isinstance(each, QuantizedLinear)]
+        biases = [each.bias for each in projections if each.bias is not None]
+        if len(quantized) not in (0, len(projections)) or len(biases) not in (0, len(projections)):
+            raise ValueError("only some of the projections to merge are quantized, or have a bias")
+        with torch.inference_mode(False), torch.no_grad():  # the Parameters must stay fit for training
+            self.weight = _share(quantized) if quantized else _join([each.weight for each in projections])
+            self.bias = _join(biases) if biases else None
+        self.widths = [each.out_features for each in projections]
+        self._parts = _parts(projections)
+        self._addresses = _addresses(self._parts)
+        devices.finish_writes(self.weight.device)
+
+    def stands_for(self, projections: Sequence[Projection]) -> bool:
+        parts = _parts(projections)
+        for part, known in zip(parts, self._parts):  # noqa: B905  (torch.compile)
+            if part is not known:
+                return False
+        # Only an address shows an assignment to `.data`, and compiled code cannot ask for one.
+        return torch.compiler.is_compiling() or _addresses(parts) == self._addresses
+
+    def __call__(self, x: Tensor, rms_norm: Norm, activation: _activations.Name | None = None) -> Tensor:
+        return linear(x, self.weight, self.bias, rms_norm=rms_norm, activation=activation, constant_weight=True)
+
+
+def separate(projection: nn.Module) -> None:
+    """Gives a projection that may have been merged its own memory again."""
+    with torch.inference_mode(False):
+        for parameter in projection.parameters(recurse=False):
+            if type(parameter) is nn.Parameter and parameter.untyped_storage().nbytes() > parameter.nbytes:
+                parameter.data = parameter.data.clone()
+                devices.finish_writes(parameter.device)
+        if isinstance(projection, QuantizedLinear):
+            projection.hold(projection.weight)
+
+
+def _join(parameters: Sequence[Tensor]) -> Tensor:
+    if len({(type(each), each.dtype, each.device, each.shape[1:]) for each in parameters}) > 1:
+        raise ValueError("the projections to merge differ in dtype, device or number of inputs")
+    joined = torch.cat([each.detach() for each in parameters]).contiguous()
+    for parameter, view in zip(parameters, joined.split([len(each) for each in parameters]), strict=True):
+        parameter.data = view
+    return nn.Parameter(joined, requires_grad=False)  # compiled CUDA graphs would copy any other tensor at each call
+
+
+def _share(projections: Sequence[QuantizedLinear]) -> QuantizedWeight:
+    *first_rows, rows = itertools.accumulate((each.out_features for each in projections), initial=0)
+    placed = list(zip(projections, first_rows, strict=True))
+    stored = projections[0].stored
+    if stored.shape[0] == rows and all(each.stored is stored and each.first_row == row for each, row in placed):
+        return stored
+    try:
+        stored = concatenate([each.weight for each in projections])
+    except ValueError:
+        raise ValueError("the projections to merge differ in format, in g_idx or in their blocks of scales") from None
+    for projection, row in placed:
+        projection.hold(stored, row)
+    return stored
+
+
+def _parts(projections: Sequence[Projection]) -> list[object]:
+    weights: list[object] = [each.stored if isinstance(each, QuantizedLinear) else each.weight for each in projections]
+    return weights + [cast(object, each.bias) for each in projections]
+
+
+def _addresses(parts: Sequence[object]) -> list[int]:
+    return [part.data_ptr() for part in parts if isinstance(part, Tensor)]

@@ -1,0 +1,216 @@
+"""`generate` on an accelerated model, and `hotgemm bench --generate`."""
+
+import json
+import sys
+
+import pytest
+import torch
+from support import assert_same, error
+from tiny_models import DEPTH, FUSED_PRODUCTS, Products, prompt, settings, tiny, transformers
+
+import hotgemm
+from hotgemm import _cli
+from hotgemm._bench import decoder, generation
+from hotgemm._cli import machine
+
+STEPS = 4
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    torch.compiler.reset()
+
+
+class Graphs(list):
+    """A backend for `torch.compile` that keeps each graph, and runs it as it is."""
+
+    def __call__(self, graph, inputs):
+        self.append(graph)
+        return graph
+
+    def __deepcopy__(self, memo):  # `generate` copies its configuration
+        return self
+
+    def products(self):
+        return [sum("hotgemm" in str(node.target) for node in graph.graph.nodes) for graph in self]
+
+
+def generated(model, **arguments):
+    ids = prompt(model)
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=STEPS,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
+        **arguments,
+    )
+    return output.sequences, torch.stack(output.logits, dim=1)
+
+
+def assert_predicts(model, sequences, found, tolerance=0.03):
+    """Compares logits and not tokens, which a rounding can change."""
+    with torch.no_grad():
+        assert error(found, model(sequences[:, :-1]).logits[:, -STEPS:].double()) < tolerance
+
+
+def compile_config(**arguments):
+    config = transformers.CompileConfig(fullgraph=True, **arguments)
+    config._compile_all_devices = True
+    return config
+
+
+def test_eagerly(hopper):
+    model = tiny(hopper, "qwen3")
+    hotgemm.accelerate(model)
+    with Products() as products:
+        sequences, found = generated(model)
+    assert len(products.calls) == STEPS * FUSED_PRODUCTS
+    hotgemm.restore(model)
+    assert_predicts(model, sequences, found)
+
+
+@pytest.mark.parametrize(("family", "quantize"), [("llama", None), ("qwen2", "int4"), ("bitnet", "ternary")])
+def test_compiled_with_a_static_cache_in_one_graph(family, quantize, hopper):
+    model, graphs = tiny(hopper, family), Graphs()
+    hotgemm.accelerate(model, quantize=quantize)
+    output = generated(model, cache_implementation="static", compile_config=compile_config(backend=graphs, mode=None))
+    assert graphs.products() == [FUSED_PRODUCTS]
+    assert_predicts(model, *output)
+
+
+def test_compiled_code_follows_new_weights(hopper):
+    model, other = tiny(hopper), tiny(hopper)
+    hotgemm.accelerate(model)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        compiled(prompt(model), use_cache=False)
+        model.load_state_dict(other.state_dict(), assign=True)
+        assert error(compiled(prompt(model), use_cache=False).logits, other(prompt(model)).logits.double()) < 0.03
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_compiled_cuda_graphs_would_copy_no_weight(quantize, hopper):
+    from torch._dynamo.backends.common import aot_autograd
+
+    copied = []
+
+    def compiler(graph, inputs):
+        static = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        copied.extend(each.dtype for index, each in enumerate(inputs) if index not in static)
+        return graph
+
+    model = tiny(hopper, "qwen2", num_hidden_layers=1)
+    hotgemm.accelerate(model, quantize=quantize)
+    with torch.no_grad():
+        torch.compile(model, fullgraph=True, backend=aot_autograd(fw_compiler=compiler))(prompt(model), use_cache=False)
+    assert copied == [torch.long]
+
+
+def test_under_inductor_and_its_cuda_graphs(gpu, hopper):
+    model = tiny(hopper, num_hidden_layers=1)
+    hotgemm.accelerate(model)
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert_predicts(model, *generated(model, cache_implementation="static", compile_config=compile_config()))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+@pytest.mark.parametrize(
+    ("family", "is_accelerated", "whole_graph", "products"),
+    [
+        ("llama", False, False, [0, 0, 0]),
+        ("qwen3", True, False, [0, 4 * DEPTH, 1]),
+        ("mistral", True, True, [4 * 2 * DEPTH + 1]),
+    ],
+)
+def test_the_benchmarks_step_is_the_models_own(family, is_accelerated, whole_graph, products, hopper, monkeypatch):
+    monkeypatch.setattr(decoder, "_MOST_LAYERS_IN_A_BLOCK", DEPTH)
+    model, graphs = tiny(hopper, family, num_hidden_layers=2 * DEPTH), Graphs()
+    if is_accelerated:
+        hotgemm.accelerate(model)
+    stepper, runs = decoder.Decoder(model, whole_graph=whole_graph, backend=graphs), []
+    for _ in range(2):
+        with torch.no_grad():
+            stepper.prefill(prompt(model, batch=1))
+            runs.append(torch.cat([stepper.step() for _ in range(STEPS)], dim=1))
+    assert graphs.products() == products
+    assert_same(runs[0], runs[1])
+    assert_predicts(model, torch.cat([prompt(model, batch=1), runs[0].argmax(-1)], dim=1), runs[0], tolerance=0.05)
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hotgemm", "bench", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            _cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(settings(num_hidden_layers=1)), encoding="utf-8-sig")
+    return tmp_path / "config.json"
+
+
+def test_the_command_compares_every_contender(bench, config_file, hopper, monkeypatch):
+    monkeypatch.setattr(
+        generation, "Decoder", lambda *given, **named: decoder.Decoder(*given, **named, backend="eager")
+    )
+    monkeypatch.setattr(generation, "NEW_TOKENS", 2)
+    if hopper == "cpu":
+        monkeypatch.setattr(generation, "_DEVICE", "cpu")
+        monkeypatch.setattr(generation, "_captured", replayed_by_calling)
+        monkeypatch.setattr(machine, "describe", lambda: {"hotgemm": "", "torch": "", "gpu": "none"})
+        for name in ("synchronize", "reset_peak_memory_stats", "max_memory_allocated"):
+            monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    status, out, err = bench("--model", config_file, "--generate", "--format", "int4,int8", "--json")
+    assert status == 0, err
+    theirs, dense, int4, int8 = json.loads(out)["results"]
+    assert [each["format"] for each in (theirs, dense, int4, int8)] == [None, None, "int4", "int8"]
+    assert (theirs["contender"], theirs["speedup"], theirs["logit_difference"]) == ("transformers", 1, 0)
+    assert dense["speedup"] == pytest.approx(dense["tokens_per_second"] / theirs["tokens_per_second"])
+    assert 0 < dense["logit_difference"] < int8["logit_difference"] < int4["logit_difference"] < 0.5
+    assert "hotgemm int4" in err
+
+
+def replayed_by_calling(step):
+    logits = step()
+    return lambda: logits.copy_(step()), logits
+
+
+def test_a_folders_weights_are_used_and_the_default_is_llama(tmp_path):
+    model = tiny("cpu", dtype=torch.float16)
+    model.save_pretrained(tmp_path)
+    assert_same(generation.Source(tmp_path, None).make("cpu").state_dict(), model.state_dict())
+    assert generation.Source(None, None).make("meta").num_parameters() == 8_030_261_248
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("--generate --m 4", "takes no --m"),
+        ("--generate --dtype fp32", "bf16 or fp16"),
+        ("--generate --format int3", "int3"),
+        ("--generate 4096x4096", "folder or config.json"),
+        ("--generate one two", "one model"),
+        ("--whole-graph", "goes with --generate"),
+    ],
+)
+def test_the_command_refuses(arguments, complaint, bench):
+    status, _, err = bench(*arguments.split())
+    assert status == 2
+    assert complaint in err
+
+
+def test_the_command_names_what_it_lacks(bench, config_file, monkeypatch):
+    monkeypatch.setattr(machine, "_driver_cuda_version", lambda: None)
+    assert bench("--generate", config_file)[::2] == (
+        1,
+        "hotgemm: --generate needs a GPU, but no NVIDIA driver was found\n",
+    )
+    config_file.write_text('{"hidden_size": 64}')
+    assert "model_type must name a causal language model" in bench("--generate", config_file)[2]
