@@ -24,7 +24,7 @@ def read(root: Path, name: str | None = None) -> tuple[list[Case], list[str]]:
         definition = _json_files.read_object(path)
         if definition.get("op_type") != "gemm":
             continue
-        if not _is_dense(definition):
+        if not is_dense(definition):
             notes.append(f"Left out {path.name}: it is not A[M, K] @ B[N, K].T in fp16, bf16 or fp32.")
         elif found := _cases(path, definition, _files(root / "workloads", ".jsonl", path.stem)):
             cases += found
@@ -58,7 +58,7 @@ def _shapes(listing: Path, fixed: dict[str, Any]) -> list[tuple[int, ...]]:
         raise ValueError(f'{listing}: expected "workload" with "axes" that give M, N and K on every line') from None
 
 
-def _is_dense(definition: dict[str, Any]) -> bool:
+def is_dense(definition: dict[str, Any]) -> bool:
     try:
         inputs = definition["inputs"]
         dtypes = {spelling.dtype(operand["dtype"]) for operand in inputs.values()}

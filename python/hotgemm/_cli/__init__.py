@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import bench, explain, info
+from . import bench, explain, export_solution, info
 
 app = typer.Typer(
     help="Matrix multiplication for LLM inference on NVIDIA GPUs.",
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command()(bench.bench)
 app.command()(explain.explain)
+app.command()(export_solution.export_solution)
 app.command()(info.info)
 
 

@@ -1,0 +1,32 @@
+"""`hotgemm export-solution`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .._solution import definition, record
+
+
+def export_solution(
+    source: Annotated[Path, typer.Argument(metavar="DEFINITION.json", help="A FlashInfer-Bench GEMM definition.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: standard output.")
+    ] = None,
+    python: Annotated[bool, typer.Option("--python", help="Call the installed package, and ship no source.")] = False,
+    author: Annotated[str, typer.Option(help="The solution's author.")] = "hotgemm",
+) -> None:
+    """Write a FlashInfer-Bench solution: CUDA source with the kernels that the definition's N and K need."""
+    if not author.strip():
+        raise ValueError("--author must not be empty")
+    source, output = source.expanduser(), output and output.expanduser()
+    solved = definition.read(source)
+    if output and output.exists() and output.samefile(source):
+        raise ValueError(f"{output} is the definition itself: name another file for the solution")
+    text = json.dumps((record.python if python else record.cuda)(solved, author), indent=2)
+    if output is None:
+        print(text)
+    else:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(text + "\n", encoding="utf-8")

@@ -1,0 +1,75 @@
+"""The source files of a CUDA solution: the library's own, and a few that instantiate its kernels."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import _libraries
+from . import selection
+from .definition import Definition
+
+ENTRY_POINT = "solution/binding.cpp::run"
+
+_COMPILED = (".cpp", ".cu")
+_FORMATS = {"f16": "Format::kF16", "bf16": "Format::kBf16", "f32": "Format::kF32"}
+_KERNELS_IN_A_FILE = 4  # files compile in parallel, but each one first costs as much as a kernel or two
+_INCLUDE = re.compile(r'^#include (?:"(.+)"|<(hotgemm/.+)>)', re.MULTILINE)
+
+
+def cuda(definition: Definition) -> dict[str, str]:
+    """Contents by path. FlashInfer-Bench compiles every .cpp and .cu file, with the top folder on the include path."""
+    root = _libraries.find("source")
+    library = (path for folder in ("plan", "launch", "solution") for path in sorted((root / folder).iterdir()))
+    files = {path.relative_to(root).as_posix(): _read(path) for path in library if path.suffix in _COMPILED}
+    files["solution/definition.h"] = _filled_in(_read(root / "solution/definition.h"), definition)
+    files |= _instances(definition)
+    _add_headers(files, root)
+    return _in_own_namespace(files)
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def _filled_in(header: str, definition: Definition) -> str:
+    dtype = {"torch.float16": "F16", "torch.bfloat16": "BF16", "torch.float32": "F32"}[str(definition.dtype)]
+    for name, value in {"kN": definition.n, "kK": definition.k, "kDtype": f"HOTGEMM_{dtype}"}.items():
+        header = re.sub(rf"(?<= {name} = )\w+", str(value), header)
+    return header
+
+
+def _instances(definition: Definition) -> Iterator[tuple[str, str]]:
+    plans = selection.plans(definition)
+    families: dict[str, dict[str, str]] = {}
+    for kernel in sorted({plan["kernel"] for plan in plans}):
+        family, operand_format, numbers = kernel.split("_")
+        families.setdefault(family, {})[kernel] = ", ".join([_FORMATS[operand_format], *numbers.split("x")])
+    if any(plan["packs"] for plan in plans):
+        families["pack"] = {"pack": _FORMATS["f32" if definition.dtype.itemsize == 4 else "f16"]}
+
+    for family, kernels in families.items():
+        lines = [f'const Shipped {name}_entry("{name}", &{family}<{given}>);\n' for name, given in kernels.items()]
+        parts = -(-len(lines) // _KERNELS_IN_A_FILE)
+        for part in range(parts):
+            yield (
+                f"solution/{family}_{part}.cu",
+                f'#include "kernels/{family}.cuh"\n#include "solution/shipped.h"\n\n'
+                f"namespace hotgemm {{\n\n{''.join(lines[part::parts])}\n}}  // namespace hotgemm\n",
+            )
+
+
+def _add_headers(files: dict[str, str], root: Path) -> None:
+    unread = list(files.values())
+    while unread:
+        for header in map("".join, _INCLUDE.findall(unread.pop())):
+            if header not in files:
+                files[header] = _read(root / header)
+                unread.append(files[header])
+
+
+def _in_own_namespace(files: dict[str, str]) -> dict[str, str]:
+    """The loader merges inline variables across modules, and a process may hold solutions of several versions."""
+    digest = hashlib.sha256(repr(files).encode()).hexdigest()[:8]
+    renaming = f"#define hotgemm hotgemm_{digest}\n"
+    return {path: renaming + text if path.endswith(_COMPILED) else text for path, text in files.items()}

@@ -1,0 +1,20 @@
+// The kernels of an exported solution. They take the place of launch/instances/, which compiles the whole catalog.
+#pragma once
+
+#include <string>
+
+#include "launch/driver.h"
+
+namespace hotgemm {
+
+// The exporter writes a static one of these for each kernel. The kernel that packs operands goes by "pack".
+struct Shipped {
+  Shipped(const char* name, const driver::Kernel& kernel) noexcept;
+};
+
+bool is_shipped(const std::string& name);
+
+// False after a build for plain sm_90, whose Hopper kernels only trap.
+bool has_hopper_code();
+
+}  // namespace hotgemm
