@@ -5,6 +5,9 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 add_subdirectory(twin)
 add_subdirectory(kernels)
+add_subdirectory(tile)
+add_subdirectory(examples)
+add_subdirectory(solution)
 
 file(GLOB plan_test_sources CONFIGURE_DEPENDS plan/*.cpp)
 if(plan_test_sources)
