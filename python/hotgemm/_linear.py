@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _activations, _autograd, _ops, _options, _results, _routing, _unfused
+from . import _activations, _autograd, _ops, _options, _results, _routing, _sharding, _unfused
 from ._quantized import product as quantized
 from ._quantized.weight import QuantizedWeight
 
@@ -51,10 +51,14 @@ def linear(
         x, weight, bias, gain, residual, out_dtype = autocast(x, weight, bias, gain, residual, out_dtype)
         constant_weight = constant_weight and weight is given
 
+    is_sharded = type(x) is not Tensor and _sharding.is_dtensor(type(x))
+    if is_sharded:
+        constant_weight = False  # DTensor may redistribute the weight just before the product
+
     dtype = x.dtype
     flags = _options.flags(dtype) | _options.CONSTANT_WEIGHT if constant_weight else _options.flags(dtype)
     has_kernel = _routing.is_on_gpu(x) and dtype in _routing.KERNEL_DTYPES
-    if not has_kernel or _routing.needs_gradient(x, weight, bias, gain, residual, out):
+    if not has_kernel or (is_sharded and out is not None) or _routing.needs_gradient(x, weight, bias, gain, residual, out):
         result_dtype = _results.dtype(x, out, out_dtype)
         kernel_flags = flags if has_kernel else None
         result = _step_by_step(x, weight, bias, gain, eps, activation, residual, result_dtype, kernel_flags)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _autograd, _ops, _options, _results, _routing, _unfused
+from . import _autograd, _ops, _options, _results, _routing, _sharding, _unfused
 
 
 def matmul(
@@ -38,7 +38,8 @@ def matmul(
     dtype = a.dtype
     flags = _options.flags(dtype)
     has_kernel = _routing.is_on_gpu(a) and dtype in _routing.KERNEL_DTYPES
-    if not has_kernel or _routing.needs_gradient(a, b, out):
+    is_sharded = type(a) is not Tensor and _sharding.is_dtensor(type(a))
+    if not has_kernel or (is_sharded and out is not None) or _routing.needs_gradient(a, b, out):
         return _step_by_step(a, b, out, _results.dtype(a, out, out_dtype), alpha, beta, flags if has_kernel else None)
 
     if out_dtype is not None:

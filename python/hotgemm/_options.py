@@ -70,7 +70,7 @@ def _changed(flags: int, batch_invariant: bool | None, sm_limit: int | None, por
     return flags % (1 << _SM_LIMIT_SHIFT) | min(sm_limit, _MOST_SMS) << _SM_LIMIT_SHIFT
 
 
-def _switch_variable(name: str) -> bool:
+def switch_variable(name: str) -> bool:
     word = os.environ.get(name, "").strip().lower()
     if word in ("1", "true", "yes", "on"):
         return True
@@ -89,9 +89,9 @@ def _count_variable(name: str) -> int:
 def _flags_from_environment() -> int:
     return _changed(
         0,
-        batch_invariant=_switch_variable("HOTGEMM_BATCH_INVARIANT"),
+        batch_invariant=switch_variable("HOTGEMM_BATCH_INVARIANT"),
         sm_limit=_count_variable("HOTGEMM_SM_LIMIT"),
-        portable=_switch_variable("HOTGEMM_PORTABLE"),
+        portable=switch_variable("HOTGEMM_PORTABLE"),
     )
 
 

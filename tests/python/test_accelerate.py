@@ -335,6 +335,15 @@ def test_a_quantized_layer_takes_fp32(device):
     assert error(y, x.double() @ layer.weight.dequantize().double().T + layer.bias) < 0.01
 
 
+def test_another_family_has_its_layers_switched(hopper):
+    original = tiny(hopper, "gpt_neox")
+    model = accelerated(original)
+    assert count_products(model) == 4 * DEPTH + 1
+    assert_within_rounding(model, original)
+    report = hotgemm.accelerate(model, quantize="int4")
+    assert sum("output layer" in outcome for outcome in report.changed.values()) == 1
+
+
 def test_wrong_arguments_change_nothing():
     layer = nn.Linear(8, 8)
     with pytest.raises(ValueError, match="quantize must be None or one of int4"):

@@ -121,6 +121,7 @@ def test_under_inductor_and_its_cuda_graphs(gpu, hopper):
     [
         ("llama", False, False, [0, 0, 0]),
         ("qwen3", True, False, [0, 4 * DEPTH, 1]),
+        ("phi3", True, False, [4 * 2 * DEPTH + 1]),  # not fused, but it merges its projections itself
         ("mistral", True, True, [4 * 2 * DEPTH + 1]),
     ],
 )

@@ -11,6 +11,8 @@ from hotgemm import _options
 
 transformers = pytest.importorskip("transformers")
 
+torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a kernel for each shape
+
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "bitnet"]
 DEPTH = 2
 FUSED_PRODUCTS = 4 * DEPTH + 1

@@ -22,7 +22,7 @@ class Decoder:
         self._model = model
         self._cache_keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         depth = model.config.get_text_config().num_hidden_layers
-        self._cache = Cache(layers=[StaticLayer(CACHE_TOKENS) for _ in range(depth)])
+        self._cache: Any = Cache(layers=[StaticLayer(CACHE_TOKENS) for _ in range(depth)])
         self._layer_caches = [Cache(layers=[layer]) for layer in self._cache.layers]
         self.token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
         self._position = torch.zeros_like(self.token)
@@ -42,9 +42,9 @@ class Decoder:
         self.token.copy_(prompt[:, -1:])
         self._position.copy_(positions[:, -1:])
 
-    def step(self) -> Tensor:
+    def step(self) -> Any:
         """Replaces `token` by the next one, and returns the logits."""
-        logits: Tensor
+        logits: Any
         if self.layers_in_a_block is None:
             logits = self._whole(self._model, self.token, self._position, {self._cache_keyword: self._cache})
         else:

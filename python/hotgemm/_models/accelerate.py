@@ -15,6 +15,7 @@ from . import devices, families, fusion
 from .layers import HotgemmLinear, QuantizedLinear, has_hooks
 from .report import Report
 
+_LINEAR_KINDS = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")  # others that the report should mention
 _TIED = "a weight is tied to another"
 
 
@@ -34,7 +35,7 @@ def accelerate(model: nn.Module, *, quantize: Format | None = None) -> Report:
     read_directly = _read_directly(model)
 
     for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear) and "Linear" not in type(module).__name__:
+        if not isinstance(module, nn.Linear) and not type(module).__name__.endswith(_LINEAR_KINDS):
             continue
         if obstacle := _linear_obstacle(module, read_directly):
             report.left[name] = obstacle
@@ -105,7 +106,7 @@ def _heads(model: nn.Module) -> set[nn.Module]:
 
 def _read_directly(model: nn.Module) -> dict[nn.Module, str]:
     """The layers whose parents use their weights, each with the reason to leave it."""
-    reasons = {}
+    reasons: dict[nn.Module, str] = {}
     for parent in model.modules():
         if isinstance(parent, (nn.TransformerEncoderLayer, nn.MultiheadAttention)):
             reasons |= dict.fromkeys(parent.children(), f"nn.{type(parent).__name__} reads its weight directly")

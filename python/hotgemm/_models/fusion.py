@@ -25,7 +25,7 @@ class Fused(nn.Module):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # Pickle could not find a class that was made at run time.
-        return _blank, (self.original,), self.__getstate__()
+        return _blank, (self.original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 class FusedLayer(Fused):
@@ -94,15 +94,15 @@ class FusedLayer(Fused):
         return self.merged is not None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> FusedLayer:
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self.merge()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "merged": None}
+        return {**super().__getstate__(), "merged": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        super().__setstate__(values)
+        super().__setstate__(values)  # type: ignore[no-untyped-call]
         self.merge()
 
 
@@ -152,12 +152,12 @@ def projections(layer: Any) -> list[Projection]:
     return [*_qkv(layer), layer.self_attn.o_proj, *_gate_up(layer), layer.mlp.down_proj]
 
 
-def fuse(module: nn.Module) -> None:
+def fuse(module: Any) -> None:
     """Takes a decoder layer or a causal language model of a known family."""
     if not isinstance(module, Fused):
-        module.__class__ = _fused_class(type(module))
+        module.__class__ = _fused_class(module.__class__)
         if isinstance(module, FusedLayer):
-            module.register_load_state_dict_post_hook(_merge_after_loading)
+            module.register_load_state_dict_post_hook(_merge_after_loading)  # type: ignore[no-untyped-call]
     if isinstance(module, FusedLayer):
         module.merge()
 
@@ -196,7 +196,7 @@ def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
     return type(original.__name__, (base, original), members)
 
 
-def _blank(original: type[nn.Module]) -> nn.Module:
+def _blank(original: Any) -> nn.Module:
     return object.__new__(_fused_class(original))
 
 

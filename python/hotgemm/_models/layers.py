@@ -44,7 +44,7 @@ class HotgemmLinear(nn.Linear):
         return linear(x, self.weight, self.bias, rms_norm=rms_norm, residual=residual, constant_weight=True)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> HotgemmLinear:
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         devices.finish_writes(self.weight.device)
         return self
 
@@ -53,7 +53,7 @@ class HotgemmLinear(nn.Linear):
         devices.finish_writes(self.weight.device)
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        super().__setstate__(values)
+        super().__setstate__(values)  # type: ignore[no-untyped-call]
         devices.finish_writes(self.weight.device)
 
 
@@ -116,7 +116,7 @@ class QuantizedLinear(nn.Linear):
         after = fn(before)
         if (after.device, after.dtype) != (before.device, before.dtype):
             self.hold(self.weight.to(after.device, after.dtype))
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

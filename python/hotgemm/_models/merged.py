@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -26,11 +25,12 @@ class Merged:
 
     def __init__(self, projections: Sequence[Projection]) -> None:
         quantized = [each for each in projections if isinstance(each, QuantizedLinear)]
+        dense = [each.weight for each in projections if not isinstance(each, QuantizedLinear)]
         biases = [each.bias for each in projections if each.bias is not None]
-        if len(quantized) not in (0, len(projections)) or len(biases) not in (0, len(projections)):
+        if (quantized and dense) or len(biases) not in (0, len(projections)):
             raise ValueError("only some of the projections to merge are quantized, or have a bias")
         with torch.inference_mode(False), torch.no_grad():  # the Parameters must stay fit for training
-            self.weight = _share(quantized) if quantized else _join([each.weight for each in projections])
+            self.weight = _share(quantized) if quantized else _join(dense)
             self.bias = _join(biases) if biases else None
         self.widths = [each.out_features for each in projections]
         self._parts = _parts(projections)
@@ -39,7 +39,7 @@ class Merged:
 
     def stands_for(self, projections: Sequence[Projection]) -> bool:
         parts = _parts(projections)
-        for part, known in zip(parts, self._parts):  # noqa: B905  (torch.compile)
+        for part, known in zip(parts, self._parts, strict=True):
             if part is not known:
                 return False
         # Only an address shows an assignment to `.data`, and compiled code cannot ask for one.
@@ -85,8 +85,8 @@ def _share(projections: Sequence[QuantizedLinear]) -> QuantizedWeight:
 
 
 def _parts(projections: Sequence[Projection]) -> list[object]:
-    weights: list[object] = [each.stored if isinstance(each, QuantizedLinear) else each.weight for each in projections]
-    return weights + [cast(object, each.bias) for each in projections]
+    weights = [each.stored if isinstance(each, QuantizedLinear) else each.weight for each in projections]
+    return [*weights, *(each.bias for each in projections)]
 
 
 def _addresses(parts: Sequence[object]) -> list[int]:

@@ -65,7 +65,7 @@ def _config(name: str, hub: dict[str, Any], arguments: dict[str, Any]) -> tuple[
 
 
 def _is_quantized(name: str, hub: dict[str, Any]) -> bool:
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     for file in settings.OLDER_FILES:  # brings those that exist into the same folder
         cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)

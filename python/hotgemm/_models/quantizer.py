@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -67,8 +68,9 @@ class HotgemmQuantizer(HfQuantizer):
 def mark_quantized(model: nn.Module) -> None:
     """Makes `save_pretrained` write a configuration by which the model can be read again."""
     for module in model.modules():
-        layers = [each for each in module.modules() if isinstance(each, QuantizedLinear)]
-        if isinstance(module, PreTrainedModel) and layers:
+        if not isinstance(module, PreTrainedModel):
+            continue
+        if layers := [each for each in module.modules() if isinstance(each, QuantizedLinear)]:
             eps = next((each.rms_norm.eps for each in layers if each.rms_norm is not None), None)
             module.config.quantization_config = HotgemmConfig(eps)
 
