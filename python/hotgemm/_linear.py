@@ -58,7 +58,8 @@ def linear(
     dtype = x.dtype
     flags = _options.flags(dtype) | _options.CONSTANT_WEIGHT if constant_weight else _options.flags(dtype)
     has_kernel = _routing.is_on_gpu(x) and dtype in _routing.KERNEL_DTYPES
-    if not has_kernel or (is_sharded and out is not None) or _routing.needs_gradient(x, weight, bias, gain, residual, out):
+    writes_shards = is_sharded and out is not None
+    if not has_kernel or writes_shards or _routing.needs_gradient(x, weight, bias, gain, residual, out):
         result_dtype = _results.dtype(x, out, out_dtype)
         kernel_flags = flags if has_kernel else None
         result = _step_by_step(x, weight, bias, gain, eps, activation, residual, result_dtype, kernel_flags)
