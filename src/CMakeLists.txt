@@ -12,6 +12,7 @@ set(HOTGEMM_HOST_SOURCES
     plan/choice.cpp
     plan/cost.cpp
     plan/device.cpp
+    plan/estimate.cpp
     plan/plan.cpp
     plan/planner.cpp
     plan/shape.cpp)
@@ -36,7 +37,7 @@ target_compile_definitions(hotgemm PRIVATE ${HOTGEMM_DEFINITIONS}
                                            $<$<BOOL:${HOTGEMM_BOUNDED_WAITS}>:HOTGEMM_BOUNDED_WAITS>)
 target_compile_options(
   hotgemm PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
-                  $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills>)
+                  $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=[sm_90a,compute_90a] -Xptxas=--warn-on-spills>)
 target_link_options(hotgemm PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 if(HOTGEMM_OTHER_GPUS)
   set_source_files_properties(

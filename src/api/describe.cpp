@@ -3,23 +3,23 @@
 #include <iomanip>
 
 #include "kernels/sizes.h"
-#include "plan/cost.h"
 #include "plan/error.h"
+#include "plan/estimate.h"
 
 namespace hotgemm {
 namespace {
 
 std::string json_string(std::string_view text) { return concat(std::quoted(text)); }
 
-std::string reason_for_portable(const Shape& shape, const Device& device) {
+const char* reason_for_portable(const Shape& shape, const Device& device) {
   if (!device.is_hopper()) return "only the portable family runs on this card";
   if (shape.portable) return "the portable family was asked for";
   return "only the portable family takes this shape";
 }
 
 std::string why(const Plan& plan, const Shape& shape, const Device& device) {
-  std::string text = concat("limited by ", cost_of(plan, shape, device).bound);
-  if (!suits_hopper_kernels(shape, device)) text += "; " + reason_for_portable(shape, device);
+  std::string text = concat("limited by ", estimate(plan, shape, device).tightest_limit());
+  if (!suits_hopper_kernels(shape, device)) text += concat("; ", reason_for_portable(shape, device));
   if (plan.split > 1)
     text += concat("; ", plan.units * plan.share(), " tiles alone would not fill ", device.sms, " SMs evenly");
   if (shape.batch_invariant) text += "; K is divided alike for every M";

@@ -51,16 +51,15 @@ struct Inbox {
     if (split.value() > 1) ptx::barrier_wait(barrier(), 0);
   }
 
-  // What the warpgroup of this row group and way finishes, in a tile that starts at `token`.
-  [[nodiscard]] HOTGEMM_DEVICE Patches share_of(int group, int way, int token) const {
+  // What one of a row group's `crew` warpgroups finishes, in a tile that starts at `token`.
+  [[nodiscard]] HOTGEMM_DEVICE Patches share_of(int group, int hand, int crew, int token) const {
     const int octet_bytes = row_groups * group_bytes();
-    const int mine = owned() - way + ways - 1;
-    return {base + way * octet_bytes + group * group_bytes(),
-            mine >> ways / 2,  // ways is 1, 2 or 4
-            ways * octet_bytes,
+    return {base + hand * octet_bytes + group * group_bytes(),
+            (owned() - hand + crew - 1) >> crew / 2,  // a crew is 1, 2 or 4
+            crew * octet_bytes,
             split.value() * ways,
-            token + 8 * (way * split.value() + slice),
-            8 * ways * split.value()};
+            token + 8 * (hand * split.value() + slice),
+            8 * crew * split.value()};
   }
 };
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <hotgemm/tile/ring.cuh>
-#include <hotgemm/tile/slab.cuh>
 
 #include "kernels/params.h"
 #include "kernels/sizes.h"
@@ -16,15 +15,16 @@ struct Sharers {
   int member;  // which of them this block is
 };
 
+// Never empty.
 struct StepRange {
   int begin, end;
 };
 
 // The whole block calls it, and leaves with a ring that is ready for use by all of its sharers.
-HOTGEMM_DEVICE Ring open_ring(const Feed& feed, int loaders, int consumer_warps) {
+HOTGEMM_DEVICE Ring open_ring(const Feed& feed, int loaders, int warps_per_stage) {
   const SharedAddress base = ptx::warp_uniform(static_cast<int>(ptx::shared_base()));
-  const Ring ring(base, base + kHeaderBytes, feed.stages, feed.depth * feed.step_bytes);
-  ring.initialize(loaders, consumer_warps * feed.share);
+  const Ring ring(base, base + kHeaderBytes, feed.stages, feed.step_bytes);
+  ring.initialize(loaders, warps_per_stage * feed.share);
   if (feed.share > 1) {
     ptx::cluster_arrive();
     ptx::cluster_wait();
@@ -34,85 +34,71 @@ HOTGEMM_DEVICE Ring open_ring(const Feed& feed, int loaders, int consumer_warps)
   return ring;
 }
 
-class Loader {
- public:
-  HOTGEMM_DEVICE Loader(const Feed& feed, int index, const CUtensorMap& map, const Sharers& sharers)
-      : feed_(feed), stream_(feed.streams[index]), map_(map), until_wait_(stream_.early_stages) {
-    if (!stream_.multicast) return;
-    turns_ = sharers.count;
-    until_turn_ = sharers.member;
-#pragma unroll 1
-    for (int i = 0; i < sharers.count; ++i) ranks_ |= 1 << (sharers.first_rank + i * sharers.stride);
-  }
+HOTGEMM_DEVICE int3 origin(const Stream& stream, const Tile& tile, int step) {
+  const int position = (stream.follows_tokens ? tile.token : tile.row) >> (stream.halved ? 1 : 0);
+  const auto on_axis = [&](int axis) { return stream.axis == axis ? position : 0; };
+  return {on_axis(0) + step * stream.inner_step, on_axis(1) + step * stream.middle_step,
+          on_axis(2) + (stream.batched ? tile.batch : 0)};
+}
 
-  HOTGEMM_DEVICE void load(Ring& ring, const Tile& tile, StepRange steps) {
-    int3 at = origin(tile, steps.begin);
+// A lone thread pays some twenty clocks for each branch, and a small step is due every two hundred. So the usual cases
+// get loops without any: kBoxes is the stream's own count, or 0 for any count.
+template <int kBoxes, bool kMayMulticast, class ForEachTile>
+HOTGEMM_DEVICE void load_tiles(Ring& ring, const Stream& stream, const CUtensorMap& map, const Sharers& sharers,
+                               StepRange steps, ForEachTile for_each_tile) {
+  const bool multicast = kMayMulticast && (kBoxes != 0 || stream.multicast);
+  const Eviction eviction = stream.read_once ? Eviction::kFirst : Eviction::kNormal;
+  const auto ranks = static_cast<uint16_t>(stream.ranks << sharers.first_rank);
+  const auto load_box = [&](int3 at, int box) {
+    const SharedAddress to = ring.stage() + stream.offset + box * stream.box_bytes;
+    at.x += box * stream.box_distance;
+    multicast ? ptx::tma_multicast(to, map, at, ring.full(), eviction, ranks)
+              : ptx::tma_load(to, map, at, ring.full(), eviction);
+  };
+
+  int until_turn = sharers.member;  // sharers take turns, each loading a whole step for all
+  for_each_tile([&](const Tile& tile) {
+    int3 at = origin(stream, tile, steps.begin);
+    int left = steps.end - steps.begin;
+    if (!stream.constant) ptx::wait_for_previous_grid();
 #pragma unroll 1
-    for (int left = steps.end - steps.begin; left > 0; left -= feed_.depth, ring.advance()) {
-      if (until_wait_ >= 0 && until_wait_-- == 0) {
-        prefetch(at, lesser(left, stream_.prefetch_steps));
-        ptx::wait_for_previous_grid();
-      }
-      const int count = lesser(left, feed_.depth);
+    do {
       ring.wait_until_empty();
-      ptx::barrier_expect(ring.full(), count * stream_.landing_bytes);
-#pragma unroll 1
-      for (int i = 0; i < count; ++i, advance(at)) {
-        if (take_turn()) load_step(ring.stage() + i * feed_.step_bytes + stream_.offset, at, ring.full());
+      ptx::barrier_expect(ring.full(), stream.landing_bytes);
+      if (!multicast || until_turn == 0) {
+#pragma unroll(kBoxes != 0 ? kBoxes : 1)
+        for (int box = 0; box < (kBoxes != 0 ? kBoxes : stream.boxes); ++box) load_box(at, box);
       }
+      until_turn = (until_turn == 0 ? sharers.count : until_turn) - 1;
+      at.x += stream.inner_step;
+      at.y += stream.middle_step;
+      ring.advance();
+    } while (--left > 0);
+  });
+}
+
+// One thread of each loader warp calls it.
+template <Format kFormat, class Params, class ForEachTile>
+HOTGEMM_DEVICE void run_loader(int loader, const Params& p, Ring ring, const Sharers& sharers, StepRange steps,
+                               ForEachTile for_each_tile) {
+  const auto run = [&](StreamIndex index, auto usual_boxes) {
+    const Stream& stream = p.feed.streams[index];
+    if (stream.boxes != usual_boxes.value) {
+      load_tiles<0, true>(ring, stream, p.maps[index], sharers, steps, for_each_tile);
+    } else if (index != kScaleStream && stream.multicast) {
+      load_tiles<usual_boxes.value, true>(ring, stream, p.maps[index], sharers, steps, for_each_tile);
+    } else {
+      load_tiles<usual_boxes.value, false>(ring, stream, p.maps[index], sharers, steps, for_each_tile);
     }
+  };
+  if (loader == kWeightStream) {
+    run(kWeightStream, std::integral_constant<int, geometry(kFormat).weight_slabs>{});
+  } else if (!has_inner_scales(kFormat) || loader == kXStream) {
+    run(kXStream, std::integral_constant<int, geometry(kFormat).x_slabs>{});
+  } else {
+    run(kScaleStream, std::integral_constant<int, 1>{});
   }
-
- private:
-  [[nodiscard]] HOTGEMM_DEVICE int3 origin(const Tile& tile, int step) const {
-    const int position = (stream_.follows_tokens ? tile.token : tile.row) >> (stream_.halved ? 1 : 0);
-    const auto on_axis = [&](int axis) { return stream_.axis == axis ? position : 0; };
-    return {on_axis(0) + step * stream_.inner_step, on_axis(1) + step * stream_.middle_step,
-            on_axis(2) + (stream_.batched ? tile.batch : 0)};
-  }
-
-  HOTGEMM_DEVICE void advance(int3& at) const {
-    at.x += stream_.inner_step;
-    at.y += stream_.middle_step;
-  }
-
-  // Sharers take turns, each loading a whole step for all.
-  HOTGEMM_DEVICE bool take_turn() {
-    const bool mine = until_turn_ == 0;
-    until_turn_ = (mine ? turns_ : until_turn_) - 1;
-    return mine;
-  }
-
-  [[nodiscard]] HOTGEMM_DEVICE Eviction eviction() const {
-    return stream_.read_once ? Eviction::kFirst : Eviction::kNormal;
-  }
-
-  HOTGEMM_DEVICE void load_step(SharedAddress to, int3 at, SharedAddress barrier) const {
-#pragma unroll 1
-    for (int box = 0; box < stream_.boxes; ++box, to += stream_.box_bytes, at.x += stream_.box_distance) {
-      if (ranks_ != 0) {
-        ptx::tma_multicast(to, map_, at, barrier, eviction(), static_cast<uint16_t>(ranks_));
-      } else {
-        ptx::tma_load(to, map_, at, barrier, eviction());
-      }
-    }
-  }
-
-  HOTGEMM_DEVICE void prefetch(int3 at, int steps) const {
-#pragma unroll 1
-    for (int i = 0; i < steps; ++i, advance(at)) {
-#pragma unroll 1
-      for (int box = 0; box < stream_.boxes; ++box) {
-        ptx::tma_prefetch(map_, {at.x + box * stream_.box_distance, at.y, at.z}, eviction());
-      }
-    }
-  }
-
-  const Feed& feed_;
-  const Stream stream_;
-  const CUtensorMap& map_;
-  int until_wait_;
-  int turns_ = 1, until_turn_ = 0, ranks_ = 0;
-};
+  if (sharers.count > 1) ring.drain();
+}
 
 }  // namespace hotgemm

@@ -1,4 +1,4 @@
-// The wide kernel's short way out, for 16-bit results that need only scales and a bias: round in registers, transpose
+// The wide kernel's short way out, for the common epilogues of 16-bit results: finish and round in registers, transpose
 // with stmatrix, store with TMA. A tile leaves in rounds, which may wait until the next tile's wgmmas are under way.
 #pragma once
 
@@ -13,16 +13,38 @@ class Outbox {
   HOTGEMM_DEVICE Outbox(const WideParams& p, SharedAddress staging, int barrier)
       : p_(p), staging_(staging), barrier_(barrier) {}
 
+  // Reads a tile's addend, as it lies, into the registers that its results will take. The outbox must be empty.
+  HOTGEMM_DEVICE void fetch_addend(const Tile& corner) {
+    if (!is(Output::kAdded) || has_addend_) return;
+    has_addend_ = true;
+    const Epilogue& e = p_.epilogue;
+    const int row = corner.row + warp() * 16;
+    const int token = corner.token + lane_index() / 4;
+    const uint8_t* const first = address_of(e.addend, corner.batch, token, row + lane_index() % 4 * 2);
+    const uint8_t* from = first;
+    for_each_octet(kStack, [&](uint32_t& upper, uint32_t& lower, int s, int octet) {
+      from = octet == 0 ? first + 2 * s * kStackRows : from + 16 * e.addend.row_stride;
+      const int rows_left = token + 8 * octet < e.tokens ? e.rows.count - row - s * kStackRows : 0;
+      upper = rows_left > 0 ? ptx::load_global<uint32_t>(from) : 0;
+      lower = rows_left > 8 ? ptx::load_global<uint32_t>(from + 16) : 0;
+    });
+  }
+
   // `corner` is the warpgroup's own part of the tile.
   template <class Product>
   HOTGEMM_DEVICE void fill(const Product& product, const Tile& corner) {
     corner_ = corner;
     round_ = 0;
-    const bool half = kFormat == Format::kF16 || (kFormat != Format::kBf16 && p_.epilogue.out.dtype == HOTGEMM_F16);
-    half ? round_to<f16>(product) : round_to<bf16>(product);
+    constexpr bool kAlwaysHalf = kFormat == Format::kF16 || kFormat == Format::kInt4F16;
+    constexpr bool kEither = geometry(kFormat).activations != Activations::kUnchanged;
+    if (kAlwaysHalf || (kEither && p_.epilogue.out.dtype == HOTGEMM_F16)) {
+      fill_as<f16>(product);
+    } else {
+      fill_as<bf16>(product);
+    }
   }
 
-  [[nodiscard]] HOTGEMM_DEVICE bool empty() const { return round_ == kRounds; }
+  [[nodiscard]] HOTGEMM_DEVICE bool empty() const { return round_ * kRoundPieces >= pieces_in_use(); }
 
   HOTGEMM_DEVICE void send_round() {
     ptx::tma_store_wait<0>();
@@ -49,58 +71,90 @@ class Outbox {
     while (!empty()) send_round();
   }
 
-  // Shared memory must outlive the stores that read it.
-  HOTGEMM_DEVICE void close() {
-    send_all();
-    ptx::tma_store_wait<0>();
-  }
-
  private:
   static constexpr int kPieceBytes = 16 * kSlabRowBytes;
   static constexpr int kRowPieces = kTokens / 16;
   static constexpr int kPieces = kStack * kRowPieces;
   static constexpr int kRoundPieces = kStagingBytes / kPieceBytes;
-  static constexpr int kRounds = ceil_div(kPieces, kRoundPieces);
 
   static HOTGEMM_DEVICE int warp() { return ptx::thread_index() / kWarpThreads % 4; }
 
+  [[nodiscard]] HOTGEMM_DEVICE bool is(Output output) const {
+    return outbox_takes(output, kFormat, kStack * kStackRows, kTokens) && p_.output == output;
+  }
+  [[nodiscard]] HOTGEMM_DEVICE int pieces_in_use() const { return is(Output::kGated) ? kRowPieces : kPieces; }
+
+  // Calls f(its two registers, s, octet) for each octet of the first `stacks` stacks.
+  template <class F>
+  HOTGEMM_DEVICE void for_each_octet(int stacks, F f) {
+#pragma unroll
+    for (int i = 0; i < stacks * kRowPieces; ++i) {
+      f(pieces_[i].x, pieces_[i].y, i / kRowPieces, i % kRowPieces * 2);
+      f(pieces_[i].z, pieces_[i].w, i / kRowPieces, i % kRowPieces * 2 + 1);
+    }
+  }
+
   template <class Out, class Product>
-  HOTGEMM_DEVICE void round_to(const Product& product) {
+  HOTGEMM_DEVICE void fill_as(const Product& product) {
+    const Epilogue& e = p_.epilogue;
+    const int row = corner_.row + warp() * 16;
+    RowTerms terms[kStack][2];
 #pragma unroll
-    for (int s = 0; s < kStack; ++s) {
-      const int row = corner_.row + s * kGroupRows + warp() * 16 + lane_index() / 4;
-      const RowTerms upper = row_terms<kFormat>(p_.epilogue, row);
-      const RowTerms lower = row_terms<kFormat>(p_.epilogue, row + 8);
-      const auto rounded = [&](int octet) {
-        float2 by{1, 1};
-        if constexpr (has_outer_scales(kFormat)) {
-          by = token_scales(p_.epilogue, corner_.token + 8 * octet + lane_index() % 4 * 2);
-        }
-        const float4 v = product.sums(s, octet);
-        return uint2{ptx::round_pair<Out>(upper(v.x * by.x), upper(v.y * by.y)),
-                     ptx::round_pair<Out>(lower(v.z * by.x), lower(v.w * by.y))};
+    for (int i = 0; i < 2 * kStack; ++i) {
+      terms[i / 2][i % 2] = row_terms<kFormat>(e, row + i / 2 * kStackRows + i % 2 * 8 + lane_index() / 4);
+    }
+    const auto scaled = [&](int s, int octet) {
+      float2 by{1, 1};
+      if constexpr (has_outer_scales(kFormat)) by = token_scales(e, corner_.token + 8 * octet + lane_index() % 4 * 2);
+      const float4 v = product.sums(s, octet);
+      return float4{terms[s][0](v.x * by.x), terms[s][0](v.y * by.y), terms[s][1](v.z * by.x), terms[s][1](v.w * by.y)};
+    };
+
+    if (is(Output::kGated)) {
+      // The gates are the first stack and their partners the second, so each pair is in one thread.
+      with_gate(e.activation, [&](auto f) {
+        for_each_octet(1, [&](uint32_t& upper, uint32_t& lower, int, int octet) {
+          const float4 gate = scaled(0, octet), up = scaled(kStack - 1, octet);
+          upper = ptx::round_pair<Out>(f(gate.x) * up.x, f(gate.y) * up.y);
+          lower = ptx::round_pair<Out>(f(gate.z) * up.z, f(gate.w) * up.w);
+        });
+      });
+      corner_.row = e.rows.in_half(corner_.row);
+    } else if (is(Output::kAdded)) {
+      fetch_addend(corner_);
+      has_addend_ = false;
+      const auto add = [&](uint32_t& pair, float low, float high) {
+        pair = ptx::transpose_matrix(pair);
+        pair = ptx::round_pair<Out>(fmaf(e.beta, ptx::widen<Out>(static_cast<uint16_t>(pair)), low),
+                                    fmaf(e.beta, ptx::widen<Out>(static_cast<uint16_t>(pair >> 16)), high));
       };
-#pragma unroll
-      for (int i = 0; i < kRowPieces; ++i) {
-        const uint2 first = rounded(2 * i);
-        const uint2 second = rounded(2 * i + 1);
-        pieces_[s * kRowPieces + i] = {first.x, first.y, second.x, second.y};
-      }
+      for_each_octet(kStack, [&](uint32_t& upper, uint32_t& lower, int s, int octet) {
+        const float4 v = scaled(s, octet);
+        add(upper, v.x, v.y);
+        add(lower, v.z, v.w);
+      });
+    } else {
+      for_each_octet(kStack, [&](uint32_t& upper, uint32_t& lower, int s, int octet) {
+        const float4 v = scaled(s, octet);
+        upper = ptx::round_pair<Out>(v.x, v.y);
+        lower = ptx::round_pair<Out>(v.z, v.w);
+      });
     }
   }
 
   HOTGEMM_DEVICE void store_piece(int slot) const {
     const int piece = round_ * kRoundPieces + slot;
-    const int3 at{corner_.row + piece / kRowPieces * kGroupRows, corner_.token + piece % kRowPieces * 16,
+    const int3 at{corner_.row + piece / kRowPieces * kStackRows, corner_.token + piece % kRowPieces * 16,
                   corner_.batch};
-    if (piece < kPieces) ptx::tma_store(p_.out_map, at, staging_ + slot * kPieceBytes);
+    if (piece < pieces_in_use()) ptx::tma_store(p_.out_map, at, staging_ + slot * kPieceBytes);
   }
 
   const WideParams& p_;
   const SharedAddress staging_;
   const int barrier_;
   Tile corner_ = {};
-  int round_ = kRounds;
+  int round_ = kPieces;
+  bool has_addend_ = false;
   uint4 pieces_[kPieces] = {};
 };
 

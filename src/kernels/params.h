@@ -3,7 +3,7 @@
 
 #include <hotgemm/hotgemm.h>
 
-#include "kernels/format.h"
+#include "kernels/sizes.h"
 #include "kernels/tile_order.h"
 
 namespace hotgemm {
@@ -13,16 +13,21 @@ using Matrix = hotgemm_matrix;
 HOTGEMM_CONSTEXPR int bytes_of(int dtype) { return dtype == HOTGEMM_F32 ? 4 : 2; }
 HOTGEMM_CONSTEXPR bool is_gated(int activation) { return activation >= HOTGEMM_SWIGLU; }
 
-// The weight's rows as tiles see them. Under a gated activation its two halves are interleaved, so that each gate lies
-// beside the value that it multiplies.
+// The weight's rows as tiles see them. Under a gated activation its two halves alternate, in runs that put each gate
+// and the value that it multiplies into one thread's hands: single rows, or the two stacks of a wide tile.
 struct Rows {
   int count;
   bool gated;
+  uint8_t run_log2;
 
-  // Rows past the end stand for the last one.
+  [[nodiscard]] HOTGEMM_CONSTEXPR int half_of(int row) const { return gated ? row >> run_log2 & 1 : 0; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR int in_half(int row) const {
+    return gated ? (row >> run_log2 >> 1 << run_log2) + (row & ((1 << run_log2) - 1)) : row;
+  }
+
+  // Rows past the end stand for one within it.
   [[nodiscard]] HOTGEMM_CONSTEXPR int in_weight(int row) const {
-    row = lesser(row, count - 1);
-    return gated ? (row & 1) * (count >> 1) + (row >> 1) : row;
+    return lesser(half_of(row) * (count >> 1) + in_half(row), count - 1);
   }
 };
 
@@ -53,17 +58,17 @@ struct Stream {
   int boxes, box_bytes, box_distance;
   int landing_bytes;  // of a step: fewer than the boxes take up, where the operand is smaller than a tile
   int inner_step, middle_step;
-  int early_stages;    // may be loaded before the previous kernel has ended
-  int prefetch_steps;  // after those, pulled into L2 meanwhile
-  uint8_t axis;        // the dimension that the tile's position goes into
+  uint16_t ranks;  // of the sharers of slice 0, as bits
+  uint8_t axis;    // the dimension that the tile's position goes into
   bool follows_tokens, halved, batched, multicast, read_once;
+  bool constant;  // may be loaded before the previous kernel has ended
 };
 
 enum StreamIndex : uint8_t { kWeightStream, kXStream, kScaleStream, kStreams };
 
-// The ring of the kernels that use TMA. A stage holds `depth` steps.
+// The ring of the kernels that use TMA. A stage holds one step.
 struct Feed {
-  int steps, stages, depth, step_bytes;
+  int steps, stages, step_bytes;
   int share;  // blocks that multicast to each other
   Stream streams[kStreams];
   InnerScales scales;
@@ -72,7 +77,7 @@ struct Feed {
 // Blocks of a cluster are numbered member * split + slice: members share an operand, and slices divide K.
 struct SwappedParams {
   Divisor cluster, split, row_groups;
-  int ways;          // warpgroups on the same rows, which take turns along K
+  int ways, crew;    // see swapped.cuh
   int inbox_offset;  // from the start of the ring; 0 means that the inbox reuses it
   TileOrder order;
   Feed feed;
@@ -82,7 +87,7 @@ struct SwappedParams {
 
 struct WideParams {
   Divisor cluster;
-  bool stores_by_tma;
+  Output output;
   TileOrder order;
   Feed feed;
   Epilogue epilogue;
@@ -105,6 +110,7 @@ struct DirectParams {
   Operand weight, x;
   Divisor split, row_tiles;
   bool constant_weight;
+  InnerScales scales;
   Epilogue epilogue;
 };
 

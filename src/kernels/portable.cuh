@@ -19,37 +19,64 @@ __device__ __noinline__ void gather(SharedAddress to, const uint8_t* from, int64
   ptx::store_shared(to, uint4{words[0], words[1], words[2], words[3]});
 }
 
-// kThreads threads copy one step of kRows rows, with zeros beyond the operand's edges.
+// One of kThreads threads that copy kRows rows of an operand, step by step. Rows past its end repeat the last, and
+// columns past its end are zero.
 template <Format kFormat, int kRows, int kSlabs, int kRowBytes, int kThreads>
-HOTGEMM_DEVICE void copy_step(SharedAddress to, const Operand& operand, const Rows& rows, int batch, int first_row,
-                              int step) {
-  using Element = std::conditional_t<kFormat == Format::kTf32, uint32_t, uint16_t>;
-  constexpr int kBytes = sizeof(Element);
-  constexpr bool kMayGather = is_16_bit(kFormat) || kFormat == Format::kTf32;
-  constexpr int kRowThreads = kRowBytes / 16;
-  const int thread = ptx::thread_index() % kThreads;
-  const int byte = thread % kRowThreads * 16;
+class Copier {
+ public:
+  HOTGEMM_DEVICE Copier(const Operand& operand, const Rows& rows, int batch, int first_row) : operand_(operand) {
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    const int64_t offset = (int64_t{step} * kSlabs + slab) * kRowBytes + byte;
-    const auto inside = static_cast<int>(lesser<int64_t>(greater<int64_t>(operand.row_bytes - offset, 0), 16));
-#pragma unroll
-    for (int lap = 0; lap < kRows * kRowThreads / kThreads; ++lap) {
-      const int row = lap * (kThreads / kRowThreads) + thread / kRowThreads;
-      const SharedAddress place = Slab<kRowBytes>{to + slab * kRows * kRowBytes}.at(row, byte);
-      const uint8_t* from = operand.row(batch, rows.in_weight(first_row + row));
-      const int bytes = first_row + row < rows.count ? inside : 0;
-      if (!kMayGather || operand.regular) {
-        ptx::copy_async(place, from + (inside > 0 ? offset : 0), bytes);
-      } else {
-        gather<Element>(place, from + offset / kBytes * operand.column_stride, operand.column_stride, bytes / kBytes);
-      }
+    for (int lap = 0; lap < kLaps; ++lap) {
+      from_[lap] = kept(operand.row(batch, rows.in_weight(first_row + lap * kLapRows + row())) + byte());
     }
   }
-}
+
+  // kRegular promises that the operand is.
+  template <bool kRegular>
+  HOTGEMM_DEVICE void copy(SharedAddress to, int step) const {
+    using Element = std::conditional_t<kFormat == Format::kTf32, uint32_t, uint16_t>;
+    constexpr int kBytes = sizeof(Element);
+    const int64_t start = int64_t{step} * kSlabs * kRowBytes;
+    if (kRegular && start + kSlabs * kRowBytes <= operand_.row_bytes) {
+      return for_each_run(to, [&](SharedAddress place, const uint8_t* from, int offset) {
+        ptx::copy_async(place, from + start + offset, 16);
+      });
+    }
+    for_each_run(to, [&](SharedAddress place, const uint8_t* from, int offset) {
+      const int64_t first = start + offset + byte();
+      const auto bytes = static_cast<int>(lesser<int64_t>(greater<int64_t>(operand_.row_bytes - first, 0), 16));
+      if (kRegular || operand_.regular) {
+        ptx::copy_async(place, from - byte() + (bytes > 0 ? first : 0), bytes);
+      } else {
+        const int64_t stride = operand_.column_stride;
+        gather<Element>(place, from - byte() + first / kBytes * stride, stride, bytes / kBytes);
+      }
+    });
+  }
+
+ private:
+  static constexpr int kLapRows = kThreads * 16 / kRowBytes;
+  static constexpr int kLaps = kRows / kLapRows;
+
+  static HOTGEMM_DEVICE int row() { return ptx::thread_index() % kThreads * 16 / kRowBytes; }
+  static HOTGEMM_DEVICE int byte() { return ptx::thread_index() * 16 % kRowBytes; }
+
+  template <class F>
+  HOTGEMM_DEVICE void for_each_run(SharedAddress to, F f) const {
+#pragma unroll
+    for (int i = 0; i < kSlabs * kLaps; ++i) {
+      const int slab = i / kLaps, lap = i % kLaps;
+      f(Slab<kRowBytes>{to + slab * kRows * kRowBytes}.at(row() + lap * kLapRows, byte()), from_[lap],
+        slab * kRowBytes);
+    }
+  }
+
+  const Operand& operand_;
+  const uint8_t* from_[kLaps];
+};
 
 template <Format kFormat, int kRows, int kTokens>
-__global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).threads(), 1)
+__global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).threads(), is_16_bit(kFormat) ? 2 : 1)
     portable(const __grid_constant__ PortableParams p) {
   static constexpr PortableShape kShape = portable_shape(kFormat, kRows, kTokens);
   static constexpr Geometry kStep = geometry(kFormat);
@@ -57,6 +84,7 @@ __global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).thread
   constexpr int kWarpTokens = kTokens / kShape.token_warps;
   constexpr int kWayThreads = kShape.threads() / kShape.ways;
   constexpr int kXOffset = kRows * kStep.weight_bytes();
+  constexpr bool kMayGather = is_16_bit(kFormat) || kFormat == Format::kTf32;
   constexpr int kRowGroups = ceil_div(kRows, kGroupRows);
   constexpr int kOctetBytes = kRowGroups * kShape.ways * kPatchBytes;  // patches lie as [octet][row group][way]
   static_assert(kShape.stages >= 2 && kTokens / 8 * kOctetBytes <= kShape.shared_bytes());
@@ -65,10 +93,8 @@ __global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).thread
   const int row = warp % kShape.row_warps * kWarpRows;
   const int token = warp / kShape.row_warps % kShape.token_warps * kWarpTokens;
   const int way = warp * kWarpThreads / kWayThreads;
-  const int stages = ceil_div(p.steps, kShape.ways);
-  const auto slot = [&](int stage) {
-    return ptx::shared_base() + (stage % kShape.stages * kShape.ways + way) * kShape.step_bytes;
-  };
+  const SharedAddress first_slot = ptx::shared_base() + way * kShape.step_bytes;
+  const SharedAddress last_slot = first_slot + (kShape.stages - 1) * kShape.ways * kShape.step_bytes;
   ptx::let_next_grid_start();
   ptx::wait_for_previous_grid();
 
@@ -77,22 +103,36 @@ __global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).thread
     const Tile tile = p.order.at(unit, 0);
     WarpProduct<kFormat, kWarpRows, kWarpTokens> product(p, {tile.batch, tile.row + row, tile.token + token});
 
+    const Copier<kFormat, kRows, kStep.weight_slabs, kStep.weight_row_bytes, kWayThreads> weight(
+        p.weight, p.epilogue.rows, tile.batch, tile.row);
+    const Copier<kFormat, kTokens, kStep.x_slabs, kSlabRowBytes, kWayThreads> x(p.x, {p.epilogue.tokens, false, 0},
+                                                                                tile.batch, tile.token);
+
+    const auto multiply_all = [&](auto regular) {
+      constexpr int kAhead = (kShape.stages - 1) * kShape.ways;
+      SharedAddress filling = first_slot;
 #pragma unroll 1
-    for (int stage = 1 - kShape.stages; stage < stages; ++stage) {
-      ptx::copy_wait<kShape.stages - 2>();
-      ptx::sync_block();
-      const int ahead = stage + kShape.stages - 1;
-      if (const int step = ahead * kShape.ways + way; step < p.steps) {
-        copy_step<kFormat, kRows, kStep.weight_slabs, kStep.weight_row_bytes, kWayThreads>(
-            slot(ahead), p.weight, p.epilogue.rows, tile.batch, tile.row, step);
-        copy_step<kFormat, kTokens, kStep.x_slabs, kSlabRowBytes, kWayThreads>(
-            slot(ahead) + kXOffset, p.x, {p.epilogue.tokens, false}, tile.batch, tile.token, step);
+      for (int first = -kAhead; first < p.steps; first += kShape.ways) {
+        ptx::copy_wait<kShape.stages - 2>();
+        ptx::sync_block();
+        const int step = first + way;
+        if (step + kAhead < p.steps) {
+          weight.template copy<regular.value>(filling, step + kAhead);
+          x.template copy<regular.value>(filling + kXOffset, step + kAhead);
+        }
+        ptx::copy_commit();
+        // The slot that is next to be filled is the one whose turn it is.
+        filling = filling == last_slot ? first_slot : filling + kShape.ways * kShape.step_bytes;
+        if (step >= 0 && step < p.steps) {
+          product.multiply({filling + row * kStep.weight_row_bytes, filling + kXOffset + token * kSlabRowBytes,
+                            kRows * kStep.weight_row_bytes, kTokens * kSlabRowBytes, step});
+        }
       }
-      ptx::copy_commit();
-      if (const int step = stage * kShape.ways + way; stage >= 0 && step < p.steps) {
-        product.multiply({slot(stage) + row * kStep.weight_row_bytes, slot(stage) + kXOffset + token * kSlabRowBytes,
-                          kRows * kStep.weight_row_bytes, kTokens * kSlabRowBytes, step});
-      }
+    };
+    if (kMayGather && !(p.weight.regular && p.x.regular)) {
+      multiply_all(std::bool_constant<!kMayGather>{});
+    } else {
+      multiply_all(std::true_type{});
     }
     ptx::copy_wait<0>();
     ptx::sync_block();

@@ -78,77 +78,100 @@ HOTGEMM_DEVICE void write_run(uint8_t* row, int k, const float (&run)[8], float 
   }
 }
 
+// One thread's part of one token. It holds a lap of the row in registers, and reads the rest of a long row twice.
 template <Activations kTo, class T>
-__global__ void __launch_bounds__(kPrepareMaxThreads, 2) prepare(const __grid_constant__ PrepareParams p) {
-  constexpr int kRuns = std::is_void_v<T> ? 1 : 2;  // that a thread holds; the rest of a long row is read twice
-  constexpr float kLargestCode = kTo == Activations::kInt8 ? 127 : 448;
-  const bool normed = p.gain.data != nullptr;
-  const int stride = 8 * ptx::block_threads();
-  const int first = 8 * ptx::thread_index();
-  const int padded_k = round_up(p.k, kScaleBlock);
-  const int laps = ceil_div(padded_k, kRuns * stride);
+class TokenPreparer {
+ public:
+  HOTGEMM_DEVICE TokenPreparer(const PrepareParams& p, int index)
+      : p_(p), index_(index), token_(p.tokens.divide(index)) {}
 
-  ptx::let_next_grid_start();
-  if (normed) {
-    for (int k = first; k < p.k; k += stride) ptx::prefetch_l2(address_of(p.gain, 0, 0, k));
-  }
-  ptx::wait_for_previous_grid();
-
-#pragma unroll 1
-  for (int index = ptx::block_index(); index < p.all_tokens; index += ptx::grid_blocks()) {
-    const Divisor::Result token = p.tokens.divide(index);
+  HOTGEMM_DEVICE void run() {
+    const int laps = ceil_div(padded_k(), 8 * kRuns * ptx::block_threads());
     TokenStatistics statistics{};
-    float runs[kRuns][8] = {};
-    const auto column = [&](int lap, int r) { return (lap * kRuns + r) * stride + first; };
-    const auto read = [&](int lap, TokenStatistics& seen) {
-      float gains[kRuns][8];
-#pragma unroll
-      for (int r = 0; r < kRuns; ++r) read_run<T>(runs[r], p, p.x, token.quotient, token.remainder, column(lap, r));
-      if (normed) {
-#pragma unroll
-        for (int r = 0; r < kRuns; ++r) read_run<T>(gains[r], p, p.gain, 0, 0, column(lap, r));
-#pragma unroll
-        for (int i = 0; i < 8 * kRuns; ++i) {
-          float& value = runs[i / 8][i % 8];
-          seen.squares = fmaf(value, value, seen.squares);
-          value *= gains[i / 8][i % 8];
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < 8 * kRuns; ++i) seen.largest = larger_magnitude(seen.largest, runs[i / 8][i % 8]);
-    };
-
 #pragma unroll 1
     for (int lap = 0; lap < laps; ++lap) read(lap, statistics);
-    if (normed || kTo == Activations::kInt8 || kTo == Activations::kFp8) statistics.combine_block();
-    const float norm = normed ? ptx::fast_rsqrt(statistics.squares / static_cast<float>(p.k) + p.epsilon) : 1;
-    const auto scale_for = [&](float largest) { return largest * norm * (1 / kLargestCode); };
-    const auto factor_for = [](float largest) { return kLargestCode / fmaxf(largest, 1e-35F); };
-    const float factor = kTo == Activations::kUnchanged ? norm : factor_for(statistics.largest);
-    if ((kTo == Activations::kInt8 || kTo == Activations::kFp8) && first == 0) {
-      ptx::store_global(p.scales + index, scale_for(statistics.largest));
-    }
-
-    uint8_t* const row = p.to + index * p.row_bytes;
+    if (normed() || kOneScale) statistics.combine_block();
+    if (normed()) norm_ = ptx::fast_rsqrt(statistics.squares / static_cast<float>(p_.k) + p_.epsilon);
+    if (kOneScale && ptx::thread_index() == 0) ptx::store_global(p_.scales + index_, scale_for(statistics.largest));
+    const float factor = kOneScale ? factor_for(statistics.largest) : norm_;
 #pragma unroll 1
     for (int lap = laps - 1; lap >= 0; --lap) {
       if (TokenStatistics again{}; lap != laps - 1) read(lap, again);
+      write(lap, factor);
+    }
+  }
+
+ private:
+  static constexpr int kRuns = std::is_void_v<T> ? 1 : 2;
+  static constexpr bool kOneScale = kTo == Activations::kInt8 || kTo == Activations::kFp8;
+  static constexpr float kLargestCode = kTo == Activations::kInt8 ? 127 : 448;
+
+  [[nodiscard]] HOTGEMM_DEVICE bool normed() const { return p_.gain.data != nullptr; }
+  [[nodiscard]] HOTGEMM_DEVICE int padded_k() const { return round_up(p_.k, kScaleBlock); }
+  [[nodiscard]] HOTGEMM_DEVICE float scale_for(float largest) const { return largest * norm_ * (1 / kLargestCode); }
+  static HOTGEMM_DEVICE float factor_for(float largest) { return kLargestCode / fmaxf(largest, 1e-35F); }
+  static HOTGEMM_DEVICE int column(int lap, int run) {
+    return 8 * ((lap * kRuns + run) * ptx::block_threads() + ptx::thread_index());
+  }
+
+  HOTGEMM_DEVICE void read(int lap, TokenStatistics& seen) {
 #pragma unroll
-      for (int r = 0; r < kRuns; ++r) {
-        const int k = column(lap, r);
-        TokenStatistics block{};
-        if constexpr (kTo == Activations::kFp8Block) {
+    for (int r = 0; r < kRuns; ++r) read_run<T>(runs_[r], p_, p_.x, token_.quotient, token_.remainder, column(lap, r));
+    if (normed()) {
+      float gains[kRuns][8];
 #pragma unroll
-          for (const float value : runs[r]) block.largest = larger_magnitude(block.largest, value);
-          block.combine(kScaleBlock / 8);
-          if (k < padded_k && k % kScaleBlock == 0) {
-            ptx::store_global(p.scales + int64_t{k / kScaleBlock} * p.scale_pitch + index, scale_for(block.largest));
-          }
-        }
-        if (k >= padded_k) continue;
-        write_run<kTo>(row, k, runs[r], kTo == Activations::kFp8Block ? factor_for(block.largest) : factor, p.x.dtype);
+      for (int r = 0; r < kRuns; ++r) read_run<T>(gains[r], p_, p_.gain, 0, 0, column(lap, r));
+#pragma unroll
+      for (int i = 0; i < 8 * kRuns; ++i) {
+        float& value = runs_[i / 8][i % 8];
+        seen.squares = fmaf(value, value, seen.squares);
+        value *= gains[i / 8][i % 8];
       }
     }
+#pragma unroll
+    for (int i = 0; i < 8 * kRuns; ++i) seen.largest = larger_magnitude(seen.largest, runs_[i / 8][i % 8]);
+  }
+
+  // Stores the scale of the block that this run is in, and returns the factor that goes with it.
+  [[nodiscard]] HOTGEMM_DEVICE float scale_block(const float (&run)[8], int k) const {
+    TokenStatistics block{};
+#pragma unroll
+    for (const float value : run) block.largest = larger_magnitude(block.largest, value);
+    block.combine(kScaleBlock / 8);
+    if (k < padded_k() && k % kScaleBlock == 0) {
+      ptx::store_global(p_.scales + int64_t{k / kScaleBlock} * p_.scale_pitch + index_, scale_for(block.largest));
+    }
+    return factor_for(block.largest);
+  }
+
+  HOTGEMM_DEVICE void write(int lap, float factor) const {
+#pragma unroll
+    for (int r = 0; r < kRuns; ++r) {
+      const int k = column(lap, r);
+      if constexpr (kTo == Activations::kFp8Block) factor = scale_block(runs_[r], k);
+      if (k < padded_k()) write_run<kTo>(p_.to + index_ * p_.row_bytes, k, runs_[r], factor, p_.x.dtype);
+    }
+  }
+
+  const PrepareParams& p_;
+  const int index_;
+  const Divisor::Result token_;  // its matrix in the batch, and its row there
+  float norm_ = 1;
+  float runs_[kRuns][8] = {};
+};
+
+template <Activations kTo, class T>
+__global__ void __launch_bounds__(kPrepareMaxThreads, 2) prepare(const __grid_constant__ PrepareParams p) {
+  ptx::let_next_grid_start();
+  if (p.gain.data != nullptr) {
+    for (int k = 8 * ptx::thread_index(); k < p.k; k += 8 * ptx::block_threads()) {
+      ptx::prefetch_l2(address_of(p.gain, 0, 0, k));
+    }
+  }
+  ptx::wait_for_previous_grid();
+#pragma unroll 1
+  for (int index = ptx::block_index(); index < p.all_tokens; index += ptx::grid_blocks()) {
+    TokenPreparer<kTo, T>(p, index).run();
     ptx::sync_block();
   }
 }

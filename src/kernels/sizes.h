@@ -16,17 +16,40 @@ constexpr int kPatchBytes = kGroupRows * 8 * 4;  // see patch.cuh
 constexpr int kStagingBytes = 8 * kPatchBytes;   // for each consumer warpgroup of the wide kernel
 
 constexpr int kWideGroups = 2;
+constexpr int kStackRows = kWideGroups * kGroupRows;  // a wide tile is one or two stacks of these
 constexpr int kWideThreads = (kWideGroups + 1) * kWarpgroupThreads;
 constexpr int kDirectMaxWarps = 16;
 constexpr int kPrepareMaxThreads = 512;
 constexpr int kPackThreads = 256;
 constexpr int kPackTile = 64;
 
+// Whether a direct kernel gets by with 64 registers, so that an SM holds two full blocks.
+HOTGEMM_CONSTEXPR bool direct_is_light(int rows, int depth) { return rows * depth == 16; }
+
+// The kinds of epilogue. The first three have 16-bit results within TMA's reach, and no more than their names say.
+enum class Output : uint8_t { kPlain, kGated, kAdded, kGeneral };
+
+// Whether a wide kernel has the registers to keep a 16-bit tile beside its sums.
+HOTGEMM_CONSTEXPR bool can_hold_a_tile(Format format, int rows, int tokens) {
+  return rows * tokens <= (is_promoted(format) || is_decoded(format) ? 128 : 256) * kStackRows;
+}
+
+// Whether it has a short way out for an epilogue: see outbox.cuh.
+HOTGEMM_CONSTEXPR bool outbox_takes(Output output, Format format, int rows, int tokens) {
+  if (output == Output::kGated) return rows == 2 * kStackRows && tokens <= 160;
+  if (output == Output::kAdded) return rows * tokens <= (is_promoted(format) ? 128 : 256) * kStackRows;
+  return output == Output::kPlain;
+}
+
+// A wgmma takes 32 clocks however narrow it is, which is too slow for a stream of 4-bit or 2-bit weights.
+HOTGEMM_CONSTEXPR bool multiplies_by_warps(Format format, int tokens) { return is_decoded(format) && tokens <= 24; }
+
 HOTGEMM_CONSTEXPR int loader_warps(Format format) { return has_inner_scales(format) ? 3 : 2; }
 
 // The most consumer warpgroups that a swapped kernel has registers for. A scheduler has 512 for a lane of its warps.
 HOTGEMM_CONSTEXPR int swapped_max_groups(Format format, int tokens) {
-  const int registers = (is_promoted(format) ? tokens : tokens / 2) + (is_decoded(format) ? 64 : 32);
+  const int factors = format == Format::kFp8Block && tokens > 64 ? 16 : 0;
+  const int registers = (is_promoted(format) ? tokens : tokens / 2) + (is_decoded(format) ? 64 : 32) + factors;
   return lesser(greater(512 / round_up(registers, 8) - 1, 2), 4);
 }
 

@@ -68,14 +68,14 @@ class WarpProduct {
     for (int i = 0; i < kMmasPerSlab; ++i) {
       uint4 b[kTokens / 16];
 #pragma unroll
-      for (int j = 0; j < kTokens / 16; ++j) b[j] = Slab<>{x}.fragment(16 * j, i * kMmaBytes);
+      for (int j = 0; j < kTokens / 16; ++j) b[j] = Slab<>{x}.two_columns(16 * j, i * kMmaBytes);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const uint4 a = fragment_of(tile, i);
 #pragma unroll
         for (int j = 0; j < kTokens / 16; ++j) {
-          mma(sums[tile].octets[2 * j], a, {b[j].x, b[j].z});
-          mma(sums[tile].octets[2 * j + 1], a, {b[j].y, b[j].w});
+          mma(sums[tile].octets[2 * j], a, {b[j].x, b[j].y});
+          mma(sums[tile].octets[2 * j + 1], a, {b[j].z, b[j].w});
         }
       }
     }

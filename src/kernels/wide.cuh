@@ -18,7 +18,7 @@ HOTGEMM_DEVICE void finish_through_patches(const Epilogue& epilogue, const Produ
 #pragma unroll
   for (int s = 0; s < kStack; ++s) {
     const Finisher<kFormat, (kStack * kTokens > 256 ? 1 : 4)> finisher(epilogue, corner.batch,
-                                                                       corner.row + s * kGroupRows);
+                                                                       corner.row + s * kStackRows);
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       ptx::sync_threads(barrier, kWarpgroupThreads);
@@ -36,11 +36,10 @@ HOTGEMM_DEVICE void finish_through_patches(const Epilogue& epilogue, const Produ
 
 template <Format kFormat, int kRows, int kTokens>
 __global__ void __launch_bounds__(kWideThreads, 1) wide(const __grid_constant__ WideParams p) {
-  constexpr int kStack = kRows / kWideGroups / kGroupRows;
+  constexpr int kStack = kRows / kStackRows;
   constexpr int kLoaders = loader_warps(kFormat);
-  // Holding a rounded tile through the start of the next takes half as many registers again as the sums.
-  constexpr bool kDefersStores = kStack * kTokens <= (is_promoted(kFormat) || is_decoded(kFormat) ? 128 : 256);
-  constexpr int kStagesPerRound = 4;
+  constexpr bool kDefersStores = can_hold_a_tile(kFormat, kRows, kTokens);
+  constexpr int kStepsPerRound = 4;
 
   const int warp = warp_index();
   const int loader = warp - 4 * kWideGroups;
@@ -60,41 +59,41 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide(const __grid_constant__ 
   ptx::let_next_grid_start();
 
   if (loader >= 0) {
-    ptx::shrink_registers<40>();
-    if (loads && ptx::elect_one()) {
-      Loader stream(p.feed, loader, p.maps[loader], sharers);
-      for_each_tile([&](const Tile& tile) { stream.load(ring, tile, steps); });
-      if (sharers.count > 1) ring.drain();
-    }
+    ptx::shrink_registers<24>();
+    if (loads && ptx::elect_one()) run_loader<kFormat>(loader, p, ring, sharers, steps, for_each_tile);
     return;
   }
 
-  ptx::grow_registers<232>();
+  ptx::grow_registers<240>();
   const int group = warp / 4;
-  const int row = group * kStack * kGroupRows;
+  const int row = group * kGroupRows;
   const SharedAddress staging =
       ptx::shared_base() + kHeaderBytes + p.feed.stages * p.feed.step_bytes + group * kStagingBytes;
-  WarpgroupProduct<kFormat, kStack, kTokens> product(p.feed, p.epilogue.rows, sharers, row, kRows);
+  WarpgroupProduct<kFormat, kStack, kTokens> product({p.feed, p.epilogue.rows, row, kRows}, sharers);
   ptx::wait_for_previous_grid();
 
   if constexpr (is_16_bit(kFormat) || is_quantized(kFormat)) {
-    if (p.stores_by_tma) {
+    if (p.output != Output::kGeneral) {
       Outbox<kFormat, kStack, kTokens> outbox(p, staging, 1 + group);
       for_each_tile([&](const Tile& tile) {
-        int stage = 0;
-        product.run(ring, tile, steps, {1, 0, 1}, [&] {
-          if (kDefersStores && !outbox.empty() && stage++ % kStagesPerRound == 0) outbox.send_round();
+        const Tile corner{tile.batch, tile.row + row, tile.token};
+
+        int step = 0;
+        product.run(ring, tile, steps, 1, [&] {
+          if (!kDefersStores || (step++ & (kStepsPerRound - 1)) != 0) return;
+          outbox.empty() ? outbox.fetch_addend(corner) : outbox.send_round();
         });
         if (kDefersStores) outbox.send_all();
-        outbox.fill(product, {tile.batch, tile.row + row, tile.token});
+        outbox.fill(product, corner);
         if (!kDefersStores) outbox.send_all();
       });
-      kDefersStores ? outbox.close() : ptx::tma_store_wait<0>();
+      if (kDefersStores) outbox.send_all();
+      ptx::tma_store_wait<0>();  // shared memory must outlive the stores that read it
       return;
     }
   }
   for_each_tile([&](const Tile& tile) {
-    product.run(ring, tile, steps, {1, 0, 1}, [] {});
+    product.run(ring, tile, steps, 1, [] {});
     finish_through_patches<kFormat, kStack, kTokens>(p.epilogue, product, {tile.batch, tile.row + row, tile.token},
                                                      staging, 1 + group);
   });

@@ -63,14 +63,10 @@ struct Known {
 
 thread_local Known* current = nullptr;
 
-void configure_once(void* kernel, const Grid& grid) {
+void configure_once(void* kernel) {
   if (current->configured_kernels.count(kernel) != 0) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, current->device.shared_bytes),
         "loading a kernel");
-  if (!grid.needs_l1) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
-          "loading a kernel");
-  }
   current->configured_kernels.insert(kernel);
 }
 
@@ -101,21 +97,23 @@ CUtensorMap tensor_map(const TensorLayout& layout) {
   CUtensorMap map;
   const CUresult status =
       encode(&map, layout.type, 3, const_cast<void*>(layout.data), layout.sizes.data(), layout.pitches.data(),
-             layout.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, layout.swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             layout.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, layout.swizzle, layout.promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw Error(HOTGEMM_RUNTIME_ERROR, concat("cuTensorMapEncodeTiled gave error ", status));
   return map;
 }
 
 void launch(const Kernel& kernel, const void* params, const Grid& grid, void* stream) {
-  configure_once(kernel.entry, grid);
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  configure_once(kernel.entry);
+  std::array<cudaLaunchAttribute, 3> attributes{};
+  attributes[0].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+  attributes[0].val.sharedMemCarveout = grid.roomy_l1 ? 40 : 100;  // per cent
   cudaLaunchConfig_t config{dim3(grid.blocks),
                             dim3(grid.threads),
                             static_cast<size_t>(grid.shared_bytes),
                             static_cast<cudaStream_t>(stream),
                             attributes.data(),
-                            0};
+                            1};
   if (grid.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};

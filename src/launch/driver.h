@@ -22,6 +22,7 @@ struct TensorLayout {
   std::array<uint64_t, 2> pitches;  // in bytes, of the two outer dimensions
   std::array<uint32_t, 3> box;
   CUtensorMapSwizzle swizzle;
+  CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 };
 
 CUtensorMap tensor_map(const TensorLayout& layout);
@@ -31,14 +32,15 @@ struct Grid {
   int threads;
   int cluster;  // consecutive blocks in a cluster
   int shared_bytes;
-  bool overlap;           // may start before the previous kernel in the stream has ended
-  bool needs_l1 = false;  // otherwise shared memory gets all that it can, so that neighbouring kernels fit beside it
+  bool overlap;  // may start before the previous kernel in the stream has ended
+  // Kernels overlap on an SM only if they divide it alike between L1 and shared memory, so there are just two ways.
+  bool roomy_l1 = false;
 };
 
 // Every kernel takes one struct by value. `call` runs it as a host function, which only the CPU tests can do.
 struct Kernel {
   template <class Params>
-  Kernel(void (*function)(Params))  // NOLINT(google-explicit-constructor)
+  Kernel(void (*function)(Params))  // NOLINT(misc-explicit-constructor)
       : entry(reinterpret_cast<void*>(function)), params_bytes(sizeof(Params)), call([](void* f, const void* params) {
           reinterpret_cast<void (*)(Params)>(f)(*static_cast<const Params*>(params));
         }) {}

@@ -74,13 +74,20 @@ Source operand_source(const Call& call, const Operand& operand, bool is_weight) 
   stream.inner_step = stream.boxes * stream.box_distance;
   stream.landing_bytes = stream.boxes * box_rows * row_bytes;
   stream.halved = is_weight && shape.gated;
-  stream.axis = stream.halved ? 2 : 1;
-  source.tensor =
-      stream.halved
-          ? tensor(type, operand.data, {length, 2, rows / 2}, {rows / 2 * operand.row_stride, operand.row_stride},
-                   {stream.box_distance, 2, box_rows / 2}, swizzle)
-          : tensor(type, operand.data, {length, rows, batch}, {operand.row_stride, operand.batch_stride},
-                   {stream.box_distance, box_rows, 1}, swizzle);
+  stream.axis = 1;
+  const int half = rows / 2;
+  if (!stream.halved) {
+    source.tensor = tensor(type, operand.data, {length, rows, batch}, {operand.row_stride, operand.batch_stride},
+                           {stream.box_distance, box_rows, 1}, swizzle);
+  } else if (call.plan.output == Output::kGated) {  // a stack from each half
+    source.tensor = tensor(type, operand.data, {length, half, 2}, {operand.row_stride, half * operand.row_stride},
+                           {stream.box_distance, kStackRows, 2}, swizzle);
+    stream.landing_bytes = stream.boxes * stream.box_bytes;
+  } else {  // a row from each half in turn
+    source.tensor = tensor(type, operand.data, {length, 2, half}, {half * operand.row_stride, operand.row_stride},
+                           {stream.box_distance, 2, box_rows / 2}, swizzle);
+    stream.axis = 2;
+  }
   return source;
 }
 
@@ -114,16 +121,19 @@ Source scale_source(const Call& call, const InnerScales& scales) {
 
 Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[kStreams]) {
   const Plan& plan = call.plan;
-  Feed feed{call.shape.steps(), plan.stages, plan.depth, plan.step_bytes, plan.share(), {}, operands.inner_scales};
+  Feed feed{call.shape.steps(), plan.stages, plan.step_bytes, plan.share(), {}, operands.inner_scales};
   const auto add = [&](StreamIndex index, Source source) {
-    if (!source.stream.follows_tokens) {
-      source.stream.early_stages = call.constant_weight ? plan.stages : 0;
-      source.stream.prefetch_steps = plan.scratch.packed_weight ? 0 : plan.prefetch;
-    }
+    source.stream.constant = call.constant_weight && !source.stream.follows_tokens;
+    for (int i = 0; i < plan.share(); ++i) source.stream.ranks |= 1 << i * plan.split;
     feed.streams[index] = source.stream;
+
     maps[index] = driver::tensor_map(source.tensor);
   };
-  add(kWeightStream, operand_source(call, operands.weight, true));
+  Source weight = operand_source(call, operands.weight, true);
+  // A wide ring reaches only a few steps along each row, too few for DRAM to see long runs.
+  if (plan.info().family == Family::kWide && weight.stream.read_once)
+    weight.tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  add(kWeightStream, weight);
   add(kXStream, operand_source(call, operands.x, false));
   if (has_inner_scales(call.shape.format)) add(kScaleStream, scale_source(call, operands.inner_scales));
   return feed;
@@ -131,9 +141,10 @@ Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[k
 
 CUtensorMap make_out_map(const Call& call) {
   const Matrix& out = call.problem.out;
-  return driver::tensor_map(
-      tensor(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, out.data, {call.shape.n, call.shape.m, call.shape.batch},
-             {2 * out.row_stride, 2 * out.batch_stride}, {kGroupRows, 16, 1}, CU_TENSOR_MAP_SWIZZLE_128B));
+  return driver::tensor_map(tensor(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, out.data,
+                                   {call.shape.gated ? call.shape.n / 2 : call.shape.n, call.shape.m, call.shape.batch},
+                                   {2 * out.row_stride, 2 * out.batch_stride}, {kGroupRows, 16, 1},
+                                   CU_TENSOR_MAP_SWIZZLE_128B));
 }
 
 }  // namespace hotgemm

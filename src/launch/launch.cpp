@@ -23,6 +23,8 @@ TileOrder make_tile_order(const Plan& plan) {
           plan.share_weight > 1 ? tokens : 0};
 }
 
+static_assert(kStackRows == 1 << 7);
+
 Epilogue make_epilogue(const Call& call, const Operands& operands) {
   const hotgemm_problem& problem = call.problem;
   const Matrix& out = problem.out;
@@ -37,7 +39,7 @@ Epilogue make_epilogue(const Call& call, const Operands& operands) {
           operands.token_scales,
           problem.alpha,
           accumulates ? problem.beta : 1,
-          {call.shape.n, call.shape.gated},
+          {call.shape.n, call.shape.gated, static_cast<uint8_t>(call.plan.output == Output::kGated ? 7 : 0)},
           call.shape.m,
           problem.activation,
           paired};
@@ -54,15 +56,16 @@ void launch(const Call& call) {
   const Family family = plan.info().family;
   const auto run = [&](const driver::Kernel& kernel, const auto& params) {
     const driver::Grid grid{plan.blocks,       plan.threads,    plan.cluster(),
-                            plan.shared_bytes, call.overlaps(), family == Family::kDirect};
+                            plan.shared_bytes, call.overlaps(), plan.roomy_l1 != 0};
     driver::launch(kernel, &params, grid, call.stream);
   };
 
   switch (family) {
     case Family::kDirect: {
-      DirectParams params{operands.weight,         operands.x,           Divisor(plan.split),
-                          Divisor(plan.row_units), call.constant_weight, epilogue};
-      params.weight.row_bytes = int64_t{2} * call.shape.k;  // copies in scratch are padded, the caller's rows are not
+      const DirectParams params{
+          operands.weight,       operands.x, Divisor(plan.split), Divisor(plan.row_units), call.constant_weight,
+          operands.inner_scales, epilogue};
+
       return run(direct_kernel(plan.kernel), params);
     }
     case Family::kSwapped: {
@@ -70,6 +73,7 @@ void launch(const Call& call) {
                            Divisor(plan.split),
                            Divisor(plan.rows / kGroupRows),
                            plan.ways,
+                           plan.crew,
                            plan.inbox_offset,
                            order,
                            {},
@@ -79,9 +83,9 @@ void launch(const Call& call) {
       return run(quantized ? swapped_quantized_kernel(plan.kernel) : swapped_dense_kernel(plan.kernel), params);
     }
     case Family::kWide: {
-      WideParams params{Divisor(plan.cluster()), call.shape.plain_output, order, {}, epilogue, {}, {}};
+      WideParams params{Divisor(plan.cluster()), plan.output, order, {}, epilogue, {}, {}};
       params.feed = make_feed(call, operands, params.maps);
-      if (params.stores_by_tma) params.out_map = make_out_map(call);
+      if (plan.output != Output::kGeneral) params.out_map = make_out_map(call);
       return run(quantized ? wide_quantized_kernel(plan.kernel) : wide_dense_kernel(plan.kernel), params);
     }
     case Family::kPortable:

@@ -10,7 +10,12 @@ namespace {
 
 // These kernels loop over their work, so any number of blocks will do.
 driver::Grid looping_grid(const Call& call, int units, int threads, int shared_bytes) {
-  return {call.limited() ? std::min(units, call.shape.sm_limit) : units, threads, 1, shared_bytes, call.overlaps()};
+  return {call.limited() ? std::min(units, call.shape.sm_limit) : units,
+          threads,
+          1,
+          shared_bytes,
+          call.overlaps(),
+          call.plan.roomy_l1 != 0};
 }
 
 Operand in_place(const Matrix& matrix, const Shape& shape, bool batched, Layout layout) {

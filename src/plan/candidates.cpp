@@ -30,7 +30,12 @@ class Search {
 
  private:
   void add(const Choice& choice) {
-    if (Plan plan = complete(choice, shape_, device_); plan.flaw == nullptr) plans_.push_back(plan);
+    if (const Plan plan = complete(choice, shape_, device_); plan.flaw == nullptr) plans_.push_back(plan);
+  }
+
+  // mma.sync need not round as wgmma does.
+  [[nodiscard]] bool keeps_invariance(const KernelInfo& kernel) const {
+    return !shape_.batch_invariant || !is_int4(kernel.format) || !multiplies_by_warps(kernel.format, kernel.tokens);
   }
 
   // Widths that read an MN-major x in place are always kept.
@@ -38,6 +43,7 @@ class Search {
     const KernelInfo& kernel = kCatalog[index];
     if (index == 0 || (shape_.x_layout == Layout::kMnMajor && kernel.tokens % 64 == 0)) return false;
     const KernelInfo& before = kCatalog[index - 1];
+    if (!keeps_invariance(before)) return false;
     return kernel.family != Family::kDirect && before.family == kernel.family && before.format == kernel.format &&
            before.rows == kernel.rows && ceil_div(shape_.m, before.tokens) == ceil_div(shape_.m, kernel.tokens);
   }
@@ -68,7 +74,11 @@ class Search {
       choice.share_x = x;
       choice.share_weight = weight;
       choice.band = std::clamp(2048 / (choice.info().tokens * weight), 1, 64);
+      // An operand that few tiles read should leave L2 first. Whether x is still there from its maker, nobody can know.
       choice.read_once = token_tiles(choice) <= 4 ? 1 : 0;
+      f(choice);
+      if (row_tiles(choice) > 2 || shape_.m < 2048) continue;
+      choice.read_once = 3;
       f(choice);
     }
   }
@@ -81,12 +91,13 @@ class Search {
         if (idle_warps || (split > 1 && tiles(choice) * split > 2 * sms_)) continue;
         choice.split = split;
         choice.ways = ways;
-        add(choice);
+        for (choice.roomy_l1 = 0; choice.roomy_l1 < 2; ++choice.roomy_l1) add(choice);
       }
     }
   }
 
   void add_swapped(Choice choice) {
+    if (!keeps_invariance(choice.info())) return;
     for (choice.rows = kGroupRows; choice.rows <= std::min(256, round_up(shape_.n, kGroupRows));
          choice.rows += kGroupRows) {
       for (const int split : {1, 2, 3, 4, 6, 8}) {
@@ -114,20 +125,29 @@ class Search {
   // A ring that takes a half or a third of an SM leaves room for other blocks, or for the next kernel's.
   void add_rings(Choice choice) {
     const int step_bytes = ring_step_bytes(shape_, choice.rows, choice.info().tokens);
-    const int steps = ceil_div(shape_.steps(), choice.split);
-    const int own_inbox = inbox_bytes(choice) <= kSmallInboxBytes ? inbox_bytes(choice) : 0;
+    const int needed =
+        std::clamp(round_up(ceil_div(shape_.steps(), choice.split), choice.ways), 2 * choice.ways, kMaxStages);
+    choice.own_inbox = inbox_bytes(choice) <= 16 * 1024 ? 1 : 0;
     int previous_stages = 0;
-    choice.depth = std::max(choice.ways, step_bytes <= 6 * 1024 ? 4 : (step_bytes <= 12 * 1024 ? 2 : 1));
-    choice.prefetch = 8;
-    for (const int budget : {74 * 1024, 112 * 1024, device_.shared_bytes}) {
-      const int needed = std::clamp(ceil_div(steps, choice.depth), 2, kMaxStages);
-      choice.stages = std::min((budget - kHeaderBytes - own_inbox) / (choice.depth * step_bytes), needed);
-      if (choice.stages == previous_stages || (choice.stages < std::min(3, needed) && budget < device_.shared_bytes)) {
+    const int whole = device_.shared_bytes - (shape_.prepared ? 2048 : 0);  // with room for the next product's x
+    for (const int budget : {55 * 1024, 74 * 1024, 112 * 1024, whole}) {
+      const bool alone = budget == whole;
+      const int room = budget - kHeaderBytes - choice.own_inbox * inbox_bytes(choice);
+      choice.stages = std::min(room / step_bytes / choice.ways * choice.ways, needed);
+      if (choice.stages == previous_stages || (choice.stages < std::min(budget < 74 * 1024 ? 5 : 3, needed) && !alone))
         continue;
-      }
+      choice.crew = alone ? crew_for(choice) : choice.ways;
       add(choice);
       previous_stages = choice.stages;
     }
+  }
+
+  // Enough warpgroups to finish a block's share of the tile in one batch each, as far as registers allow.
+  [[nodiscard]] int crew_for(const Choice& choice) const {
+    const int most = swapped_max_groups(shape_.format, choice.info().tokens) / (choice.rows / kGroupRows);
+    int crew = choice.ways;
+    while (2 * crew <= most && 32 * crew * choice.split < choice.info().tokens) crew *= 2;
+    return crew;
   }
 
   void add_wide(Choice choice) {
@@ -142,7 +162,7 @@ class Search {
     choice.band = 8;
     add(choice);
     const bool regular = shape_.weight_layout == Layout::kKMajor && shape_.x_layout == Layout::kKMajor;
-    if (regular || !(is_16_bit(shape_.format) || shape_.format == Format::kTf32)) return;
+    if (regular || is_quantized(shape_.format) || shape_.format == Format::kF32) return;
     choice.gather = 1;
     add(choice);
   }

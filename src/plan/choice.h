@@ -15,10 +15,12 @@ struct Choice {
   int ways = 1;          // warps (direct) or warpgroups (swapped) that divide a block's K
   int share_x = 1;       // blocks on neighbouring rows that multicast x
   int share_weight = 1;  // blocks on neighbouring tokens that multicast the weight
+  int crew = 1;          // swapped: warpgroups that share the epilogue of 64 rows
+  int own_inbox = 0;     // swapped: partial sums have room of their own, which spares a cluster barrier
+  int roomy_l1 = 0;      // direct: L1 gets most of an SM, which keeps more loads in flight and other families out
   int stages = 0;
-  int depth = 1;      // steps in a stage
+
   int band = 1;       // see tile_order.h
-  int prefetch = 0;   // steps of the weight that go to L2 while the previous kernel ends
   int read_once = 0;  // which operands leave L2 first: 1 for the weight, plus 2 for x
   int gather = 0;     // portable: read an operand where it is, however it lies, rather than pack it
 
@@ -27,7 +29,7 @@ struct Choice {
   [[nodiscard]] int cluster() const { return split * share(); }
 };
 
-// Such as "swapped_f16_16 rows=64 split=2 stages=5 depth=2". Fields at their defaults are left out.
+// Such as "swapped_f16_16 rows=64 split=2 stages=10". Fields at their defaults are left out.
 std::string to_text(const Choice& choice);
 Choice choice_from_text(std::string_view text);
 

@@ -3,50 +3,72 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/sizes.h"
-
 namespace hotgemm {
+namespace {
 
-Cost cost_of(const Plan& plan, const Shape& shape, const Device& device) {
-  const KernelInfo& kernel = plan.info();
-  const Geometry step = geometry(shape.format);
-  const double clock = 1700;
-  const int sms = std::min(usable_sms(shape, device), device.clusters.at(plan.cluster()) * plan.cluster());
-  const double tiles = 1.0 * plan.units * plan.cluster();
-  const double load = std::ceil(tiles / sms);
-  const double steps = std::ceil(1.0 * shape.steps() / plan.split);
-  const double weight = 1.0 * std::min(plan.rows, shape.n) * step.weight_bytes();
-  const double x = 1.0 * std::min(kernel.tokens, shape.m) * step.x_bytes();
-  const bool mma = kernel.family == Family::kPortable || kernel.family == Family::kDirect;
-  const double mmas = 4 * (shape.format == Format::kF32 ? 6 : step.x_slabs);
-  const double groups = plan.rows / 64.0;
-  double compute = mmas * groups * std::max(kernel.tokens / 2.0 * (mma ? 2 : 1), 16 + kernel.tokens / 4.0);
-  if (is_decoded(shape.format)) compute += groups * 60;
-  if (plan.gather != 0) compute += (weight + x) / 4;
-  const int resident = std::max(1, std::min(228 * 1024 / (plan.shared_bytes + 1024), 768 / plan.threads));
-  if (is_quantized(shape.format) && groups * plan.ways * std::min<double>(load, resident) < 2) compute *= 2;
-  const double in_flight = kernel.family == Family::kDirect     ? plan.ways * kernel.depth
-                           : kernel.family == Family::kPortable ? 8
-                                                                : (plan.stages - 0.5) * plan.depth;
-  const double unique = 1.0 * shape.steps() *
-                        (1.0 * shape.n * step.weight_bytes() * (shape.weight_batched ? shape.batch : 1) +
-                         1.0 * shape.m * step.x_bytes() * shape.batch);
-  const std::array<std::pair<double, const char*>, 5> limits{{
-      {load * steps * compute / clock, "tensor cores"},
-      {load * steps * (weight + x) / 64 / clock, "an SM's intake"},
-      {tiles * steps * (weight / plan.share_weight + x / plan.share_x) / 5000 / clock, "L2"},
-      {unique / (0.9 * device.dram_bytes_per_us), "DRAM"},
-      {std::ceil(load / resident) * steps / in_flight * 0.8, "latency"},
-  }};
-  double sum = 0;
-  for (const auto& limit : limits) sum += std::pow(limit.first, 4);
-  const double outputs = 1.0 * plan.rows * kernel.tokens;
-  double tail = load * outputs * (kernel.family == Family::kWide && shape.plain_output ? 2e-5 : 6e-5);
-  tail += 2.5 + (plan.split > 1 ? 0.3 : 0) + (resident == 1 ? 0.7 : 0) + (kernel.family == Family::kPortable ? 1 : 0);
-  for (const Region& region : {plan.scratch.prepared_x, plan.scratch.packed_x, plan.scratch.packed_weight}) {
-    if (region) tail += 2 + 2.5 * static_cast<double>(region.bytes) / device.dram_bytes_per_us;
+// Outputs vary fastest, so that the compiler can vectorize without reordering a sum.
+template <size_t kInputs, size_t kOutputs>
+struct Layer {
+  float weights[kInputs][kOutputs];
+  std::array<float, kOutputs> biases;
+
+  std::array<float, kOutputs> operator()(const std::array<float, kInputs>& inputs) const {
+    std::array<float, kOutputs> outputs = biases;
+    for (size_t i = 0; i < kInputs; ++i) {
+      for (size_t o = 0; o < kOutputs; ++o) outputs[o] += weights[i][o] * inputs[i];
+    }
+    return outputs;
   }
-  return {std::pow(sum, 0.25) + tail, std::max_element(limits.begin(), limits.end())->second};
+};
+
+#include "plan/fitted.inc"
+
+// A smooth step from -1 to 1.
+float squash(float value) { return value / std::sqrt(1 + value * value); }
+
+template <size_t kSize>
+std::array<float, kSize> squash(std::array<float, kSize> values) {
+  for (float& value : values) value = squash(value);
+  return values;
+}
+
+// Bounded, so that far from anything measured the estimate still rules out a bad plan.
+double correction(const std::array<float, kFeatures>& features) {
+  return std::exp(0.8 * squash(kLast(squash(kMiddle(squash(kFirst(features)))))[0]));
+}
+
+}  // namespace
+
+std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, const Estimate& e) {
+  const KernelInfo& kernel = plan.info();
+  const double total = e.product();
+  const auto flag = [](bool value) { return value ? 1.0F : 0.0F; };
+  const auto ratio = [](double value) { return std::log(std::clamp(static_cast<float>(value), 1 / 16.0F, 16.0F)); };
+  const auto part = [&](double microseconds) { return static_cast<float>(4 * microseconds / total - 2); };
+  const double fill = 1.0 * plan.units * plan.cluster() / e.sms;
+  const double reuse = 1.0 * plan.token_units * plan.share_weight;
+  // clang-format off
+  return {
+      part(e.limits[kTensorCores]), part(e.limits[kIntake]), part(e.limits[kL2]), part(e.limits[kDram]),
+      part(e.limits[kLatency]), part(e.limits[kOneWarpgroup]), 2 * part(e.tail), ratio(total / 30),
+      ratio(fill), 4 * ratio(fill / e.load), ratio(e.resident), ratio(e.load / e.resident), flag(e.resident == 1),
+      flag(e.load > e.resident), flag(e.resident >= 2 * e.load), ratio(e.steps / e.in_flight / 2), ratio(e.in_flight / 6),
+      ratio(plan.rows / 128.0), ratio(kernel.tokens / 64.0), ratio(reuse), ratio(plan.row_units * plan.share_x / 16.0),
+      ratio(plan.split), flag(plan.cluster() == 2), flag(plan.cluster() > 2), flag(plan.cluster() % 3 == 0),
+      flag(plan.share_x > 1), flag(plan.share_weight > 1), ratio(plan.ways), ratio(1.0 * plan.crew / plan.ways),
+      flag(plan.own_inbox != 0 || plan.roomy_l1 != 0), flag((plan.read_once & 1) != 0), flag((plan.read_once & 2) != 0),
+      flag(kernel.family == Family::kDirect), flag(kernel.family == Family::kWide), flag(shape.prepared),
+      flag(is_int4(shape.format)), flag(is_decoded(shape.format)), flag(is_promoted(shape.format)),
+      flag(shape.format == Format::kFp8Block), flag(shape.output != Output::kPlain),
+  };
+  // clang-format on
+}
+
+double predicted_microseconds(const Plan& plan, const Shape& shape, const Device& device) {
+  const Estimate e = estimate(plan, shape, device);
+  // The portable family has few plans to choose among, and mostly runs on cards that the fit has not seen.
+  const double factor = plan.info().family == Family::kPortable ? 1.2 : correction(features_of(plan, shape, e));
+  return e.staging + factor * e.product();
 }
 
 }  // namespace hotgemm

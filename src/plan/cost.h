@@ -1,15 +1,17 @@
-// The cost model.
+// The cost model: a physical estimate, times a correction that is fitted to measurements by tools/tune/fit.py.
 #pragma once
 
-#include "plan/plan.h"
+#include "plan/estimate.h"
 
 namespace hotgemm {
 
-struct Cost {
-  double microseconds;
-  const char* bound;  // what takes the longest
-};
+constexpr size_t kFeatures = 40;
 
-Cost cost_of(const Plan& plan, const Shape& shape, const Device& device);
+// What the correction sees. Every entry is a flag or the logarithm of a ratio, and none is a size of the problem, so
+// that it has to learn how plans behave and cannot learn shapes by heart.
+std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, const Estimate& estimate);
+
+// The geometric mean of a lone call on a cold L2 and a call in a chain.
+double predicted_microseconds(const Plan& plan, const Shape& shape, const Device& device);
 
 }  // namespace hotgemm

@@ -48,7 +48,8 @@ const char* complete_direct(Plan& plan, const Shape& shape) {
   const KernelInfo& kernel = plan.info();
   if (plan.ways < 4 || plan.ways > kDirectMaxWarps) return "direct needs 4 to 16 ways";
   if (plan.share() > 1 || plan.token_units > 1) return "direct takes one tile of tokens, and shares no operand";
-  if (shape.k % 8 != 0 || shape.k > (1 << 30)) return "direct needs K in whole runs of 8, up to 2^30";
+  if (shape.k % 8 != 0) return "direct needs K in whole runs of 8";
+  if (shape.k > (1 << 28) || 1.0 * shape.n * shape.k > 1e11) return "the weight is too large for direct's offsets";
   plan.threads = plan.ways * kWarpThreads;
   plan.shared_bytes = kHeaderBytes + plan.ways * plan.rows * kernel.tokens * 4 +
                       ceil_div(kernel.tokens / 8, plan.split) * plan.split * kPatchBytes;
@@ -56,21 +57,25 @@ const char* complete_direct(Plan& plan, const Shape& shape) {
 }
 
 const char* complete_swapped(Plan& plan, const Shape& shape) {
-  const int groups = plan.rows / kGroupRows * plan.ways;
+  const int groups = plan.rows / kGroupRows * plan.crew;
   if (plan.rows % kGroupRows != 0 || groups > swapped_max_groups(shape.format, plan.info().tokens)) {
-    return "rows and ways need more warpgroups than there are registers for";
+    return "rows and crew need more warpgroups than there are registers for";
   }
-  if (plan.ways == 3 || plan.depth % plan.ways != 0) return "ways must be 1, 2 or 4, and divide the depth";
+  if (plan.crew == 3 || plan.crew % plan.ways != 0) return "the crew must be 1, 2 or 4, and a multiple of the ways";
+  if (plan.stages % plan.ways != 0 || plan.stages < 2 * plan.ways)
+    return "each way needs two stages or more, all alike";
+  if (plan.split * plan.ways > shape.steps()) return "K is too short for the ways";
   plan.threads = groups * kWarpgroupThreads + loader_warps(shape.format) * kWarpThreads;
-  const int ring = plan.stages * plan.depth * plan.step_bytes;
+  const int ring = plan.stages * plan.step_bytes;
   const int inbox = inbox_bytes(plan);
-  plan.inbox_offset = inbox <= kSmallInboxBytes ? ring : 0;
+  plan.inbox_offset = plan.own_inbox != 0 ? ring : 0;
   plan.shared_bytes = kHeaderBytes + std::max(ring, plan.inbox_offset + inbox);
   return nullptr;
 }
 
 const char* complete_wide(Plan& plan, const Shape& shape, const Device& device) {
-  if (plan.split > 1 || plan.ways > 1 || plan.depth > 1) return "wide has no split, ways or depth";
+  if (plan.split > 1 || plan.ways > 1) return "wide does not divide K";
+  if (outbox_takes(shape.output, shape.format, plan.rows, plan.info().tokens)) plan.output = shape.output;
   const int clusters = std::min(device.clusters.at(plan.share()), usable_sms(shape, device) / plan.share());
   plan.blocks = std::min(plan.units, clusters) * plan.share();
   plan.threads = kWideThreads;
@@ -92,13 +97,13 @@ const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
   const bool has_ring = kernel.family == Family::kSwapped || kernel.family == Family::kWide;
   if (kernel.format != shape.format) return "the kernel is for another format";
   if (kernel.family != Family::kPortable && !suits_hopper_kernels(shape, device)) return "only portable can run this";
-  if (std::min({plan.rows, plan.cluster(), plan.ways, plan.depth, plan.band}) < 1) return "a count is 0";
+  if (std::min({plan.rows, plan.cluster(), plan.ways, plan.crew, plan.band}) < 1) return "a count is 0";
   if (kernel.rows != 0 && plan.rows != kernel.rows) return "the kernel has another number of rows";
   if (plan.share_x > 1 && plan.share_weight > 1) return "only one operand can be shared";
   if (plan.cluster() > kMaxCluster || device.clusters.at(plan.cluster()) == 0) return "the cluster is too large";
   if (plan.split > std::max(shape.steps(), 1)) return "K is too short for the split";
-  if (has_ring && (plan.stages < 2 || plan.stages > kMaxStages || plan.depth > 8 || plan.rows > 256)) {
-    return "a ring has 2 to 32 stages of up to 8 steps and 256 rows";
+  if (has_ring && (plan.stages < 2 || plan.stages > kMaxStages || plan.rows > 256)) {
+    return "a ring has 2 to 32 stages of up to 256 rows";
   }
 
   plan.row_units = ceil_div(shape.n, plan.rows * plan.share_x);

@@ -9,9 +9,6 @@
 
 namespace hotgemm {
 
-// An inbox up to this size gets room of its own, which spares a cluster barrier at the end.
-constexpr int kSmallInboxBytes = 16 * 1024;
-
 // A run of rows in the caller's scratch memory. No bytes means that it is not used.
 struct Region {
   int64_t offset = 0, row_bytes = 0, bytes = 0;
@@ -29,6 +26,7 @@ struct Plan : Choice {
   int row_units = 0, token_units = 0, units = 0;
   int blocks = 0, threads = 0, shared_bytes = 0;
   int step_bytes = 0, inbox_offset = 0;
+  Output output = Output::kGeneral;  // wide: its way out
   Scratch scratch;
   double predicted_us = 0;
 };

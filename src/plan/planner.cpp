@@ -20,7 +20,7 @@ std::vector<Plan> priced_candidates(const Shape& shape, const Device& device) {
   std::vector<Plan> plans = candidates(shape, device);
   require(!plans.empty(), "a batch of ", shape.batch, " products of ", shape.m, " by ", shape.n,
           " has more tiles than one launch can take");
-  for (Plan& plan : plans) plan.predicted_us = cost_of(plan, shape, device).microseconds;
+  for (Plan& plan : plans) plan.predicted_us = predicted_microseconds(plan, shape, device);
   return plans;
 }
 
@@ -43,7 +43,7 @@ Plan named_plan(std::string_view text, const Shape& shape, const Device& device)
   require_supported(device);
   Plan plan = complete(choice_from_text(text), shape, device);
   if (plan.flaw != nullptr) require(false, "plan \"", text, "\" cannot run this problem: ", plan.flaw);
-  plan.predicted_us = cost_of(plan, shape, device).microseconds;
+  plan.predicted_us = predicted_microseconds(plan, shape, device);
   return plan;
 }
 

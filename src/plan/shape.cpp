@@ -14,6 +14,21 @@ Format format_of(const hotgemm_problem& problem, const hotgemm_options& options)
   return problem.x.dtype == HOTGEMM_F16 ? Format::kF16 : Format::kBf16;
 }
 
+Output output_of(const hotgemm_problem& p) {
+  const int64_t columns = is_gated(p.activation) ? p.n / 2 : p.n;
+  const auto within_reach = [&](const Matrix& matrix) {
+    return matrix.dtype != HOTGEMM_F32 && columns % 8 == 0 &&
+           layout_of(matrix, p.batch, p.m, columns) == Layout::kKMajor;
+  };
+  if (!within_reach(p.out)) return Output::kGeneral;
+  if (p.beta != 0 || p.residual.data != nullptr) {
+    return p.activation == HOTGEMM_IDENTITY && (p.beta != 0 || within_reach(p.residual)) ? Output::kAdded
+                                                                                         : Output::kGeneral;
+  }
+  if (is_gated(p.activation) && columns % 16 == 0) return Output::kGated;
+  return p.activation == HOTGEMM_IDENTITY ? Output::kPlain : Output::kGeneral;
+}
+
 }  // namespace
 
 Layout layout_of(const hotgemm_matrix& matrix, int64_t batch, int64_t rows, int64_t columns) {
@@ -46,9 +61,7 @@ Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options) {
   if (!shape.prepared) shape.x_layout = layout_of(problem.x, problem.batch, problem.m, problem.k);
   shape.x_batched = problem.batch > 1 && problem.x.batch_stride != 0;
   shape.gated = is_gated(problem.activation);
-  shape.plain_output = problem.out.dtype != HOTGEMM_F32 && problem.n % 8 == 0 &&
-                       layout_of(problem.out, problem.batch, problem.m, problem.n) == Layout::kKMajor &&
-                       problem.activation == HOTGEMM_IDENTITY && problem.beta == 0 && problem.residual.data == nullptr;
+  shape.output = output_of(problem);
   if (problem.quantization.group_size != 0) {
     shape.groups_per_step = geometry(shape.format).step_k / problem.quantization.group_size;
   }

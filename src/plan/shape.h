@@ -5,7 +5,7 @@
 
 #include <tuple>
 
-#include "kernels/format.h"
+#include "kernels/sizes.h"
 
 namespace hotgemm {
 
@@ -19,8 +19,8 @@ struct Shape {
   bool weight_batched = false, x_batched = false;
   bool prepared = false;  // x is normed, reordered or quantized first
   bool gated = false;
-  bool plain_output = true;  // 16 bits, within TMA's reach, with neither activation nor addend
-  int groups_per_step = 0;   // of int4's scales
+  Output output = Output::kPlain;
+  int groups_per_step = 0;  // of int4's scales
 
   int sm_limit = 0;
   bool portable = false, batch_invariant = false;
@@ -29,8 +29,8 @@ struct Shape {
   [[nodiscard]] int steps() const { return ceil_div(k, geometry(format).step_k); }
 
   [[nodiscard]] auto fields() const {
-    return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, gated,
-                    plain_output, groups_per_step, sm_limit, portable, batch_invariant);
+    return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, gated, output,
+                    groups_per_step, sm_limit, portable, batch_invariant);
   }
   bool operator<(const Shape& other) const { return fields() < other.fields(); }
 };

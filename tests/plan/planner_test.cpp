@@ -18,7 +18,7 @@ const Device& h100() { return card_named("H100"); }
 Shape product(int m, int n, int k, Format format = Format::kF16) {
   Shape shape{format, 1, m, n, k};
   shape.prepared = geometry(format).activations != Activations::kUnchanged;
-  shape.plain_output = format != Format::kF32 && format != Format::kTf32;
+  if (format == Format::kF32 || format == Format::kTf32) shape.output = Output::kGeneral;
   shape.groups_per_step = is_int4(format) ? 1 : 0;
   return shape;
 }
@@ -51,7 +51,7 @@ TEST(Planner, ASmallWeightWithALongKIsSplit) { EXPECT_GE(best_plan(product(32, 2
 TEST(Planner, UnalignedPrefillStaysOnWgmma) {
   Shape shape = product(4095, 4097, 4099);
   shape.weight_layout = shape.x_layout = Layout::kIrregular;
-  shape.plain_output = false;
+  shape.output = Output::kGeneral;
   const Plan plan = best_plan(shape, h100());
   EXPECT_EQ(plan.info().family, Family::kWide);
   EXPECT_TRUE(plan.scratch.packed_x && plan.scratch.packed_weight);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace hotgemm::twin {
 namespace {
@@ -34,7 +35,7 @@ uint16_t& matrix_element(const Lanes& lanes, int lane, int column, bool transpos
 
 Place local(SharedAddress address) {
   Block& block = this_block();
-  if (static_cast<int>(address >> kRankShift) != block.rank) fail("shared address ", address, " is out of bounds");
+  if (std::cmp_not_equal(address >> kRankShift, block.rank)) fail("shared address ", address, " is out of bounds");
   return {block, address & kOffsetMask};
 }
 
@@ -164,6 +165,18 @@ void copy_async(SharedAddress to, const void* from, int bytes) {
 }
 
 void copy_commit() { this_thread().copy_groups.commit(); }
+
+uint32_t transpose_matrix(uint32_t pair) {
+  MatrixLane mine{0, {std::bit_cast<std::array<uint16_t, 2>>(pair)}};
+  converge("movmatrix", mine, [](const auto& lanes) {
+    for (int row = 0; row < 8; ++row) {
+      for (int column = 0; column < row; ++column) {
+        std::swap(matrix_element(lanes, row, column, false), matrix_element(lanes, row, column, true));
+      }
+    }
+  });
+  return std::bit_cast<uint32_t>(mine.pairs[0]);
+}
 
 void store_matrices_transposed(SharedAddress row, uint4 v) {
   require_hopper("stmatrix");

@@ -1,6 +1,7 @@
 // Tensor maps, with the limits that cuda.h documents for cuTensorMapEncodeTiled, and the copies that use them.
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "memory.h"
 
@@ -41,7 +42,7 @@ uint32_t element_bytes(CUtensorMapDataType type) {
 Map decode(const CUtensorMap& opaque) {
   require_hopper("TMA");
   Map map{};
-  std::memcpy(&map, &opaque, sizeof(map));
+  std::memcpy(static_cast<void*>(&map), &opaque, sizeof(map));
   if (map.signature != kMapSignature) fail("uses a tensor map that was never encoded");
   return map;
 }
@@ -56,8 +57,8 @@ class Box {
   [[nodiscard]] int bytes() const { return map_.box_bytes(); }
 
   void check(Direction direction) const {
-    for_each_chunk([&](uint32_t /*offset*/, const std::byte* global, size_t inside) {
-      if (inside > 0) check_global(global, inside, kChunkBytes, direction);
+    for_each_chunk([&](uint32_t /*offset*/, const std::byte* global, size_t bytes) {
+      if (bytes > 0) check_global(global, bytes, kChunkBytes, direction);
     });
   }
 
@@ -98,16 +99,18 @@ class Box {
   // Visits every 16 bytes: their offset in the unswizzled tile, their address, and how many lie inside the tensor.
   template <class Visit>
   void for_each_chunk(const Visit& visit) const {
-    const auto& [type, data, sizes, pitches, box, swizzle] = map_.layout;
-    const auto width = static_cast<int64_t>(sizes[0] * map_.element_bytes);
+    const driver::TensorLayout& layout = map_.layout;
+    const auto width = static_cast<int64_t>(layout.sizes[0] * map_.element_bytes);
     uint32_t offset = 0;
-    for (int64_t z = at_.z; z < at_.z + int64_t{box[2]}; ++z) {
-      for (int64_t y = at_.y; y < at_.y + int64_t{box[1]}; ++y) {
-        const bool row_inside = static_cast<uint64_t>(y) < sizes[1] && static_cast<uint64_t>(z) < sizes[2];
+    for (int64_t z = at_.z; z < at_.z + int64_t{layout.box[2]}; ++z) {
+      for (int64_t y = at_.y; y < at_.y + int64_t{layout.box[1]}; ++y) {
+        const bool row_inside =
+            y >= 0 && z >= 0 && std::cmp_less(y, layout.sizes[1]) && std::cmp_less(z, layout.sizes[2]);
         int64_t x = int64_t{at_.x} * map_.element_bytes;
         for (const uint32_t end = offset + map_.row_bytes(); offset < end; offset += kChunkBytes, x += kChunkBytes) {
           if (row_inside && x >= 0 && x < width) {
-            auto* global = static_cast<std::byte*>(const_cast<void*>(data)) + z * pitches[1] + y * pitches[0] + x;
+            auto* global = static_cast<std::byte*>(const_cast<void*>(layout.data)) + z * layout.pitches[1] +
+                           y * layout.pitches[0] + x;
             visit(offset, global, std::min<size_t>(width - x, kChunkBytes));
           } else {
             visit(offset, nullptr, 0);
@@ -195,8 +198,6 @@ void tma_multicast(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddr
     start_load(box, remote(in_block(to, rank)), remote(in_block(barrier, rank)));
   }
 }
-
-void tma_prefetch(const CUtensorMap& map, int3 at, Eviction /*eviction*/) { static_cast<void>(Box(map, at)); }
 
 void tma_store(const CUtensorMap& map, int3 at, SharedAddress from) {
   const Box box(map, at);

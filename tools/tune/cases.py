@@ -1,9 +1,9 @@
-"""The products that the cost model is fitted on, and how they are written: `FORMAT:MxNxK`, then `:LAYOUT` if not nt."""
+"""The products that the cost model is fitted on, written as `FORMAT:MxNxK`, `:LAYOUT` and `:EPILOGUE`."""
 
 import math
 import random
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,10 @@ LAYERS = {
     "Qwen3 30B A3B": [(5120, 2048), (2048, 4096), (128, 2048), (1536, 2048), (2048, 768)],
     "Qwen3 32B, a half": [(5120, 5120), (5120, 4096), (25600, 5120), (5120, 12800)],
     "DeepSeek V3": [(256, 7168), (2112, 7168), (576, 7168), (7168, 2048)],
+    "Gemma 2 9B": [(3584, 4096), (28672, 3584), (3584, 14336)],
+    "Phi 3 mini": [(9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)],
+    "Mixtral 8x22B, a quarter": [(2048, 6144), (6144, 1536), (8192, 6144)],
+    "Llama 3.1 70B": [(10240, 8192), (8192, 8192), (8192, 28672)],
     "SmolLM2 135M": [(960, 576), (576, 1536), (49152, 576)],
 }
 
@@ -31,15 +35,16 @@ class Case(NamedTuple):
     n: int
     k: int
     layout: str = "nt"  # of a @ b, where t is stored transposed
+    epilogue: str = "none"  # or norm, residual, gelu, or swiglu, which comes with a norm
 
     @classmethod
     def parse(cls, text: str) -> "Case":
-        name, sizes, *layout = text.split(":")
+        name, sizes, *rest = text.split(":")
         m, n, k = map(int, sizes.split("x"))
-        return cls(name, m, n, k, *layout)
+        return cls(name, m, n, k, *rest)
 
     def __str__(self) -> str:
-        return f"{self.format}:{self.m}x{self.n}x{self.k}" + ("" if self.layout == "nt" else f":{self.layout}")
+        return f"{self.format}:{self.m}x{self.n}x{self.k}:{self.layout}:{self.epilogue}"
 
     def operands(self, device: str, copies: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
         """Random x, and a stack of dense weights."""
@@ -54,11 +59,20 @@ class Case(NamedTuple):
     def options(self, plan: str | None = None, constant_weight: bool = False) -> _capi.Options:
         return _capi.Options(plan=plan, constant_weight=constant_weight, allow_tf32=self.format == "tf32")
 
-    def problem(self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor | None = None) -> _capi.Problem:
-        """To run it in a quantized format, point its weight at a packed one."""
-        problem = _capi.problem(x, weight, out)
-        problem.quantization = _capi.Quantization(QUANTIZED.get(self.format, 0), 128 if self.format == "int4" else 0)
-        return problem
+    def arguments(self, x: torch.Tensor) -> dict[str, Any]:
+        """The epilogue, as `hotgemm.linear` takes it."""
+        arguments: dict[str, Any] = {}
+        if self.epilogue in ("norm", "swiglu"):
+            arguments["rms_norm"] = (x.new_ones(self.k), 1e-5)
+        if self.epilogue in ("gelu", "swiglu"):
+            arguments["activation"] = self.epilogue
+        if self.epilogue == "residual":
+            arguments["residual"] = x.new_empty(self.m, self.n).normal_()
+        return arguments
+
+    @property
+    def quantization(self) -> _capi.Quantization:
+        return _capi.Quantization(QUANTIZED.get(self.format, 0), 128 if self.format == "int4" else 0)
 
 
 def sample(formats: list[str], seed: int) -> Iterator[Case]:
@@ -67,6 +81,9 @@ def sample(formats: list[str], seed: int) -> Iterator[Case]:
     layers = [layer for model in LAYERS.values() for layer in model]
     while True:
         for n, k in chance.sample(layers, len(layers)):
-            low, high = chance.choice([(1, 16), (17, 64), (65, 256), (65, 256), (257, 16384)])
+            low, high = chance.choice([(1, 16), (17, 64), (65, 256), (65, 256), (257, 8192)])
             m = round(math.exp(chance.uniform(math.log(low), math.log(high))))
-            yield Case(chance.choice(formats), min(m, int(1e12 / n / k)), n, k)
+            name = chance.choice(formats)
+            epilogue = chance.choice(["none"] * 12 + ["norm", "residual", "gelu", "swiglu"])
+            layout = "nn" if name not in QUANTIZED and chance.random() < 0.04 else "nt"
+            yield Case(name, min(m, int(2e11 / n / k)), n, k, layout, epilogue)

@@ -20,12 +20,12 @@ from hotgemm._bench import timing
 Times = dict[str, tuple[float, float]]  # microseconds cold and in a chain, by plan
 
 NEIGHBOURING_VALUES = {
-    "prefetch": (0, 4, 8, 16),
+    "crew": (1, 2, 4),
+    "own_inbox": (0, 1),
     "read_once": (0, 1, 2, 3),
-    "share_x": (1, 2, 4),
-    "share_weight": (1, 2, 4),
-    "ways": (1, 2, 4),
-    "band": (2, 4, 8, 16),
+    "share_x": (1, 2),
+    "share_weight": (1, 2),
+    "band": (4, 8, 16),
 }
 
 
@@ -35,18 +35,22 @@ class Rig:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.x, dense = case.operands("cuda", timing.copies_for(2 * case.n * case.k))
-        self.dense = self.weights = list(dense)
-        if case.format in QUANTIZED:
-            first = hotgemm.quantize(dense[0], case.format)
-            more = range(1, timing.copies_for(first.nbytes))
-            self.weights = [first, *(hotgemm.quantize(dense[i % len(dense)], case.format) for i in more)]
-        self.out = self.x.new_empty(case.m, case.n)
-        self.problems = [case.problem(self.x, dense[0], self.out) for _ in self.weights]
-        for problem, weight in zip(self.problems, self.weights, strict=True):
-            problem.weight.data = (weight._stored if case.format in QUANTIZED else weight).data_ptr()
+        self.x /= case.k**0.5
+        self.dense, self.arguments = list(dense), case.arguments(self.x)
         torch.set_float32_matmul_precision("high" if case.format == "tf32" else "highest")
-        restored = self.weights[0].dequantize().to(self.x.dtype) if case.format in QUANTIZED else dense[0]
-        self.expected = self.x @ restored.T
+        first = hotgemm.quantize(dense[0], case.format) if case.format in QUANTIZED else dense[0]
+        with hotgemm.options(portable=True):  # the family that shares the least code with the others
+            self.expected = hotgemm.linear(self.x, first, **self.arguments)
+        self.out = torch.empty_like(self.expected)
+        self.torch_out = self.x.new_empty(case.m, case.n)
+        self.weights = self.dense
+        if case.format in QUANTIZED:
+            self.weights = list(first._stored.repeat(timing.copies_for(first.nbytes), 1))
+        problem = _capi.problem(self.x, dense[0], self.out, **self.arguments)
+        problem.quantization = case.quantization
+        self.problems = [_capi.Problem.from_buffer_copy(problem) for _ in self.weights]
+        for copy, weight in zip(self.problems, self.weights, strict=True):
+            copy.weight.data = weight.data_ptr()
 
     def can_run(self, plan: str) -> bool:
         try:
@@ -57,7 +61,7 @@ class Rig:
 
     def call(self, plan: str, constant_weight: bool = False) -> timing.Call:
         if plan == "torch":
-            return lambda i: torch.mm(self.x, self.dense[i % len(self.dense)].T, out=self.out)
+            return lambda i: torch.mm(self.x, self.dense[i % len(self.dense)].T, out=self.torch_out)
         options = self.case.options(plan, constant_weight)
         return lambda i: _capi.gemm(self.problems[i % len(self.problems)], options)
 
@@ -67,15 +71,24 @@ class Rig:
             self.out.fill_(torch.nan)
             self.call(plan)(0)
             errors.append(torch.linalg.vector_norm(self.out - self.expected, dtype=torch.float32))
-        allowed = torch.linalg.vector_norm(self.expected, dtype=torch.float32)
-        allowed *= 0.04 if self.case.format in QUANTIZED else 0.005
+        allowed = 0.005 * torch.linalg.vector_norm(self.expected, dtype=torch.float32)
         return [plan for plan, right in zip(plans, (torch.stack(errors) < allowed).tolist(), strict=True) if not right]
 
     def time(self, plans: list[str]) -> Times:
+        plans = random.sample(plans, len(plans))
         long_running = self.case.m * self.case.n * self.case.k > 5e10
-        cold = timing.cold({plan: self.call(plan) for plan in plans}, rounds=3 if long_running else 5)
+        cold = self.cold(plans, rounds=3)
         chain = self.short_chains(plans, launches=3 if long_running else 12)
         return {plan: (round(cold[plan], 2), round(chain[plan], 2)) for plan in plans}
+
+    def cold(self, plans: list[str], rounds: int) -> dict[str, float]:
+        """Every plan follows PyTorch's product: even through a flush, what ran before is worth several per cent."""
+        graphs = timing._capture({plan: self.call(plan) for plan in plans}, [0])
+        turns = [graph for plan in plans for graph in (graphs["torch"], graphs[plan])]
+        spans = timing._spans_between_flushes(timing._trace(turns * rounds))
+        if len(spans) != len(turns) * rounds:  # the profiler lost a record
+            return self.cold(plans, rounds)
+        return {plan: median(spans[2 * turn + 1 :: len(turns)]) for turn, plan in enumerate(plans)}
 
     def short_chains(self, plans: list[str], launches: int) -> dict[str, float]:
         """Cheaper than `timing.chain`: each plan takes up the rotation of weights where the one before left it."""
@@ -103,10 +116,11 @@ def neighbours(plan: str) -> Iterator[str]:
     fields = {name: int(value) for name, value in (word.split("=") for word in words)}
     if "stages" not in fields:
         return
-    stages, depth = fields["stages"], fields.get("depth", 1)
+    stages, crew = fields["stages"], fields.get("crew", 1)
     changes = [{name: value} for name, values in NEIGHBOURING_VALUES.items() for value in values]
-    changes += [{"depth": other, "stages": stages * depth // other} for other in (1, 2, 4, 8)]
-    changes += [{"stages": stages + more} for more in (-2, -1, 1)]
+    changes += [{"ways": ways, "crew": max(crew, ways), "stages": stages // ways * ways} for ways in (1, 2, 4)]
+    changes += [{"stages": stages + more} for more in (-4, -2, -1, 1)]
+    changes += [{"own_inbox": 1, "stages": stages - fewer} for fewer in (1, 2)]
     for change in changes:
         yield " ".join([kernel, *(f"{name}={value}" for name, value in (fields | change).items())])
 
@@ -114,7 +128,8 @@ def neighbours(plan: str) -> Iterator[str]:
 def measure(case: Case, best: int, others: int, refine: int) -> dict[str, object]:
     rig = Rig(case)
     ranked = _capi.list_plans(rig.problems[0], case.options())
-    plausible = [plan["plan"] for plan in ranked if plan["predicted_us"] < 2 * ranked[0]["predicted_us"]]
+    fastest = ranked[0]["predicted_us"]
+    plausible = [plan["plan"] for plan in ranked if plan["predicted_us"] < 1.4 * fastest + 3]
     plans = plausible[:best] + random.sample(plausible[best:], min(others, len(plausible[best:])))
     wrong = rig.wrong(plans)
     times = rig.time(["torch", *plans])
@@ -140,6 +155,7 @@ def main(
     seed: int = 0,
 ) -> None:
     deadline = time.monotonic() + seconds
+    torch.set_grad_enabled(False)
     for case in map(Case.parse, cases) if cases else sample(formats.split(","), seed):
         if time.monotonic() > deadline:
             break

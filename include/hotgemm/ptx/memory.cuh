@@ -91,6 +91,12 @@ HOTGEMM_DEVICE uint4 load_matrices(SharedAddress row) {
   return v;
 }
 
+// movmatrix: transposes the 8x8 matrix of which each lane holds a pair, as ldmatrix leaves them.
+HOTGEMM_DEVICE uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 HOTGEMM_DEVICE void store_matrices_transposed(SharedAddress row, uint4 v) {
   HOTGEMM_HOPPER_ONLY(asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                                    "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));

@@ -28,13 +28,6 @@ HOTGEMM_DEVICE void tma_multicast(SharedAddress to, const CUtensorMap& map, int3
       "l"(static_cast<uint64_t>(eviction)) : "memory"));
 }
 
-// Pulls one box into L2. Safe before `wait_for_previous_grid`, because L2 is coherent.
-HOTGEMM_DEVICE void tma_prefetch(const CUtensorMap& map, int3 at, Eviction eviction) {
-  HOTGEMM_HOPPER_ONLY(
-      asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
-                   "r"(at.x), "r"(at.y), "r"(at.z), "l"(static_cast<uint64_t>(eviction)) : "memory"));
-}
-
 // Writes the part of one box that lies inside the tensor.
 HOTGEMM_DEVICE void tma_store(const CUtensorMap& map, int3 at, SharedAddress from) {
   HOTGEMM_HOPPER_ONLY(

@@ -22,6 +22,13 @@ HOTGEMM_DEVICE T kept(T value) {
   return static_cast<T>(bits);
 }
 
+HOTGEMM_DEVICE const uint8_t* kept(const uint8_t* pointer) {
+  const auto address = reinterpret_cast<uint64_t>(pointer);
+  const uint64_t high = kept(static_cast<uint32_t>(address >> 32));
+  return reinterpret_cast<const uint8_t*>(high << 32 |
+                                          kept(static_cast<uint32_t>(address)));  // NOLINT(performance-no-int-to-ptr)
+}
+
 template <int kRowBytes = kSlabRowBytes>
 struct Slab {
   static_assert(kRowBytes == 32 || kRowBytes == 64 || kRowBytes == 128, "TMA swizzles 32, 64 or 128 bytes");
@@ -37,6 +44,12 @@ struct Slab {
   [[nodiscard]] HOTGEMM_DEVICE uint4 fragment(int row, int byte) const {
     return ptx::load_matrices<false>(fragment_address(row, byte));
   }
+  // The same as two of mma's B operands, {x, y} and {z, w}, which then need no moves between registers.
+  [[nodiscard]] HOTGEMM_DEVICE uint4 two_columns(int row, int byte) const {
+    return ptx::load_matrices<false>(
+        at(row + lane_index() / 16 * 8 + lane_index() % 8, byte + lane_index() / 8 % 2 * 16));
+  }
+
   [[nodiscard]] HOTGEMM_DEVICE SharedAddress fragment_address(int row, int byte) const {
     return at(row + lane_index() % 16, byte + lane_index() / 16 * 16);
   }

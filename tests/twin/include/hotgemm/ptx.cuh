@@ -105,6 +105,7 @@ uint4 load_streaming(const void* from);
 inline void prefetch_l2(const void* /*address*/) {}
 void copy_async(SharedAddress to, const void* from, int bytes);
 void copy_commit();
+uint32_t transpose_matrix(uint32_t pair);
 void store_matrices_transposed(SharedAddress row, uint4 v);
 
 template <class T>
@@ -173,7 +174,6 @@ void prefetch_tensor_map(const CUtensorMap& map);
 void tma_load(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier, Eviction eviction);
 void tma_multicast(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier, Eviction eviction,
                    uint16_t ranks);
-void tma_prefetch(const CUtensorMap& map, int3 at, Eviction eviction);
 void tma_store(const CUtensorMap& map, int3 at, SharedAddress from);
 void tma_store_commit();
 void fence_async_proxy();

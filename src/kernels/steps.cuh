@@ -1,0 +1,271 @@
+// The three ways in which a warpgroup multiplies one step: straight from shared memory, through registers that decode
+// the weight, or into partial sums that are then promoted. Each holds the sums of kStack times 64 rows by kTokens.
+//
+// with_variant(f) calls f with a tag for the run-time properties that multiply() needs at compile time.
+#pragma once
+
+#include <hotgemm/tile/slab.cuh>
+#include <hotgemm/tile/sums.cuh>
+
+#include "kernels/formats.cuh"
+#include "kernels/params.h"
+#include "kernels/sizes.h"
+
+namespace hotgemm {
+
+// A warpgroup's place in a tile. Its stack s starts at row + s * kStackRows.
+struct Seat {
+  const Feed& feed;
+  Rows rows;
+  int row, tile_rows;
+
+  [[nodiscard]] HOTGEMM_DEVICE int warp_row() const {
+    return row + ptx::thread_index() % kWarpgroupThreads / kWarpThreads * 16;
+  }
+  [[nodiscard]] HOTGEMM_DEVICE int lane_row() const { return warp_row() + lane_index() / 4; }  // the upper of its two
+};
+
+template <class T, Major kWeight = Major::kK, Major kX = Major::kK, class S>
+HOTGEMM_DEVICE void multiply_slabs(S& sums, SharedAddress weight, SharedAddress x, bool accumulate) {
+  const Descriptor<kWeight> a(weight);
+  const Descriptor<kX> b(x);
+#pragma unroll
+  for (int i = 0; i < kMmasPerSlab; ++i) {
+    ptx::wgmma<T, kWeight == Major::kMn, kX == Major::kMn>(sums.octets, a[i], b[i], accumulate || i > 0);
+  }
+}
+
+template <Format kFormat, int kStack, int kTokens>
+struct PlainSteps {
+  using Operand = typename Codec<kFormat>::Operand;
+  static constexpr bool kLeavesWgmmasRunning = true;
+
+  template <Major kWeight, Major kX>
+  struct Majors {};
+
+  explicit HOTGEMM_DEVICE PlainSteps(const Seat& place) : seat(place) {}
+  HOTGEMM_DEVICE void start(const Tile& /*tile*/, int /*step*/) {}
+
+  template <class F>
+  HOTGEMM_DEVICE void with_variant(F f) const {
+    const auto across = [&](int stream) { return seat.feed.streams[stream].axis == 0; };
+    if constexpr (is_16_bit(kFormat) && kTokens % 64 == 0) {
+      if (across(kXStream)) {
+        return across(kWeightStream) ? f(Majors<Major::kMn, Major::kMn>{}) : f(Majors<Major::kK, Major::kMn>{});
+      }
+    }
+    if constexpr (is_16_bit(kFormat)) {
+      if (across(kWeightStream)) return f(Majors<Major::kMn, Major::kK>{});
+    }
+    f(Majors<Major::kK, Major::kK>{});
+  }
+
+  template <Major kWeight, Major kX>
+  HOTGEMM_DEVICE void multiply(Majors<kWeight, kX> /*variant*/, SharedAddress stage, int /*next_step*/) {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int s = 0; s < kStack; ++s) {
+      multiply_slabs<Operand, kWeight, kX>(sums[s], stage + (seat.row + s * kStackRows) * kSlabRowBytes,
+                                           stage + seat.tile_rows * kSlabRowBytes, true);
+    }
+    ptx::wgmma_commit();
+  }
+
+  const Seat seat;
+  Sums<SumOf<Operand>, kTokens> sums[kStack];
+};
+
+template <Format kFormat, int kStack, int kTokens>
+class DecodedSteps {
+ public:
+  using Operand = typename Codec<kFormat>::Operand;
+  static constexpr bool kLeavesWgmmasRunning = false;
+
+  explicit HOTGEMM_DEVICE DecodedSteps(const Seat& seat)
+      : seat_(seat),
+        codes_(kept(Slab<kRowBytes>{0}.fragment_address(seat.warp_row(), 0))),
+        x_(kept(Slab<>{0}.at(lane_index() % 8, lane_index() / 8 * 16))),
+        entry_(kept(entry_offset(seat.lane_row()))) {}
+  HOTGEMM_DEVICE void start(const Tile& /*tile*/, int /*step*/) {}
+
+  // The variant says whether a step holds more than one of int4's groups.
+  template <class F>
+  HOTGEMM_DEVICE void with_variant(F f) const {
+    if constexpr (is_int4(kFormat)) {
+      if (seat_.feed.scales.groups_per_step > 1) return f(std::true_type{});
+    }
+    f(std::false_type{});
+  }
+
+  // The second half of a step is decoded while the first is multiplied.
+  template <bool kSmallGroups>
+  HOTGEMM_DEVICE void multiply(std::bool_constant<kSmallGroups> /*variant*/, SharedAddress stage, int /*next_step*/) {
+    const SharedAddress x = stage + seat_.tile_rows * kRowBytes;
+#pragma unroll
+    for (int s = 0; s < kStack; ++s) {
+      const SharedAddress codes = stage + s * kStackRows * kRowBytes;
+      const uint4 words[2] = {ptx::load_matrices<false>(codes + codes_),
+                              ptx::load_matrices<false>(codes + (codes_ ^ 32))};
+      Codec<kFormat> codecs[2];
+      uint4 fragments[2][kMmasPerSlab];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (kSmallGroups || half == 0) read_group(codecs, x, s, 2 * half);
+        decode_fragments(fragments[half], codecs, words[half].x, words[half].y);
+        if (kSmallGroups) read_group(codecs, x, s, 2 * half + 1);
+        decode_fragments(fragments[half] + 2, codecs, words[half].z, words[half].w);
+        multiply_fragments(sums[s], fragments[half], x + half * kXSlabBytes);
+      }
+      if constexpr (!kByWarps) {
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<0>();
+      }
+    }
+  }
+
+  Sums<SumOf<Operand>, kTokens> sums[kStack];
+
+ private:
+  static constexpr int kRowBytes = geometry(kFormat).weight_row_bytes;
+  static constexpr int kXSlabBytes = kTokens * kSlabRowBytes;
+  static constexpr bool kByWarps = multiplies_by_warps(kFormat, kTokens);
+
+  HOTGEMM_DEVICE void multiply_fragments(Sums<SumOf<Operand>, kTokens>& into, const uint4 (&a)[kMmasPerSlab],
+                                         SharedAddress x) const {
+    if constexpr (kByWarps) {
+#pragma unroll
+      for (int i = 0; i < kMmasPerSlab; i += 2) {
+#pragma unroll
+        for (int octet = 0; octet < kTokens / 8; ++octet) {
+          const uint4 b = ptx::load_matrices<false>(x + 8 * octet * kSlabRowBytes + (x_ ^ i * kMmaBytes));
+          ptx::mma<Operand>(into.octets[octet], a[i], {b.x, b.y});
+          ptx::mma<Operand>(into.octets[octet], a[i + 1], {b.z, b.w});
+        }
+      }
+    } else {
+      const Descriptor<> b(x);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < kMmasPerSlab; ++i) ptx::wgmma<Operand>(into.octets, a[i], b[i], true);
+    }
+  }
+
+  // An int4 step's scales follow x, as [half of the weight, if gated][group][row].
+  [[nodiscard]] HOTGEMM_DEVICE int entry_offset(int row) const {
+    return seat_.rows.half_of(row) * seat_.feed.streams[kScaleStream].box_bytes + 4 * seat_.rows.in_half(row);
+  }
+
+  HOTGEMM_DEVICE void read_group(Codec<kFormat> (&codecs)[2], SharedAddress x, int s, int quarter) const {
+    if constexpr (is_int4(kFormat)) {
+      const int group = quarter * seat_.feed.scales.groups_per_step >> 2;
+      const SharedAddress entries = x + 2 * kXSlabBytes + group * seat_.tile_rows * (seat_.rows.gated ? 2 : 4);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        codecs[i] = Codec<kFormat>(ptx::load_shared<uint32_t>(entries + entry_offset(s * kStackRows + 8 * i) + entry_));
+      }
+    }
+  }
+
+  const Seat seat_;
+  const uint32_t codes_, x_, entry_;  // where this lane reads each of them
+};
+
+template <Format kFormat, int kStack, int kTokens>
+class PromotedSteps {
+ public:
+  static constexpr bool kLeavesWgmmasRunning = false;
+
+  explicit HOTGEMM_DEVICE PromotedSteps(const Seat& seat) : seat_(seat) {}
+
+  // The planner sees to it that a lane's two rows lie in one block.
+  HOTGEMM_DEVICE void start(const Tile& tile, int step) {
+    if constexpr (kBlocks) {
+#pragma unroll
+      for (int s = 0; s < kStack; ++s) {
+        const int block = seat_.rows.in_weight(tile.row + seat_.lane_row() + s * kStackRows) / kScaleBlock;
+        first_scale_[s] = kept(block * seat_.feed.scales.weight_pitch);
+        fetch_block_scale(s, step);
+      }
+    }
+  }
+
+  template <class F>
+  HOTGEMM_DEVICE void with_variant(F f) const {
+    f(nullptr);
+  }
+
+  // One round for each order of product, the least significant first. Only fp32 has more than one.
+  HOTGEMM_DEVICE void multiply(std::nullptr_t /*variant*/, SharedAddress stage, int next_step) {
+    const int weight_slab_bytes = seat_.tile_rows * kSlabRowBytes;
+    const SharedAddress x = stage + kSlabs * weight_slab_bytes;
+#pragma unroll
+    for (int round = 0; round < kStack * kSlabs; ++round) {
+      const int s = round / kSlabs;
+      const int order = kSlabs - 1 - round % kSlabs;
+      const SharedAddress weight = stage + (seat_.row + s * kStackRows) * kSlabRowBytes;
+      partial_.pin();
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i <= order; ++i) {
+        multiply_slabs<typename Codec<kFormat>::Operand>(partial_, weight + i * weight_slab_bytes,
+                                                         x + (order - i) * kXSlabBytes, i > 0);
+      }
+      ptx::wgmma_commit();
+      promote(s, order, x + kXSlabBytes + lane_index() % 4 * 8);
+      if constexpr (kBlocks) fetch_block_scale(s, next_step);
+    }
+  }
+
+  Sums<float, kTokens> sums[kStack];
+
+ private:
+  static constexpr int kSlabs = geometry(kFormat).x_slabs;
+  static constexpr int kXSlabBytes = kTokens * kSlabRowBytes;
+  static constexpr bool kBlocks = kFormat == Format::kFp8Block;
+  static constexpr int kOctets = kTokens / 8;
+
+  HOTGEMM_DEVICE void fetch_block_scale(int s, int step) {
+    const auto* scales = static_cast<const float*>(seat_.feed.scales.weight);
+    block_scale_[s] = ptx::load_global<float>(scales + (first_scale_[s] + lesser(step, seat_.feed.steps - 1)));
+  }
+
+  // The tensor cores idle unless this is over before the other warpgroup's wgmmas are. So as many factors as there are
+  // registers for are worked out while our own still run.
+  HOTGEMM_DEVICE void promote(int s, int order, SharedAddress x_scales) {
+    constexpr int kSpareRegisters = (kStack * kTokens <= 128 ? 144 : 198) - (kStack + 1) * kTokens / 2;
+    constexpr int kEarly = lesser(kOctets, greater(kSpareRegisters / 2, 3));
+    const auto factors_of = [&](int octet) -> float2 {
+      if constexpr (!kBlocks) return {worth_of_order(order), worth_of_order(order)};
+      const auto scales = ptx::load_shared<float2>(x_scales + 32 * octet);
+      return {scales.x * block_scale_[s], scales.y * block_scale_[s]};
+    };
+    float2 factors[kOctets];
+    if constexpr (kBlocks) ptx::sync_warp();  // or the compiler puts these loads between the wgmmas
+#pragma unroll
+    for (int octet = 0; octet < kEarly; ++octet) {
+      factors[octet] = factors_of(octet);
+      if constexpr (kBlocks) {
+        ptx::pin(factors[octet].x);
+        ptx::pin(factors[octet].y);
+      }
+    }
+    ptx::wgmma_wait<0>();
+    partial_.pin();
+    sums[s].for_each([&](float& sum, int octet, int e) {
+      sum = fmaf(partial_.octets[octet][e], e % 2 == 0 ? factors[octet].x : factors[octet].y, sum);
+      if (e == 3 && octet + kEarly < kOctets) factors[(octet + kEarly) % kOctets] = factors_of(octet + kEarly);
+    });
+  }
+
+  const Seat seat_;
+  int first_scale_[kStack] = {};
+  float block_scale_[kStack] = {};
+  Sums<float, kTokens> partial_ = {};
+};
+
+template <Format kFormat, int kStack, int kTokens>
+using StepsOf = std::conditional_t<is_decoded(kFormat), DecodedSteps<kFormat, kStack, kTokens>,
+                                   std::conditional_t<is_promoted(kFormat), PromotedSteps<kFormat, kStack, kTokens>,
+                                                      PlainSteps<kFormat, kStack, kTokens>>>;
+
+}  // namespace hotgemm

@@ -1,0 +1,130 @@
+#include "plan/estimate.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace hotgemm {
+namespace {
+
+constexpr double kClocksPerUs = 1750;
+constexpr double kIntakeBytesPerClock = 62;  // of one SM
+constexpr double kL2BytesPerClock = 6500;
+constexpr double kDramEfficiency = 0.91;
+constexpr double kLoadLatencyUs = 0.9;
+constexpr double kLaunchUs = 2.8;
+constexpr double kShortestWgmma = 32;  // clocks
+
+bool uses_wgmma(const KernelInfo& kernel) {
+  return kernel.family == Family::kWide ||
+         (kernel.family == Family::kSwapped && !multiplies_by_warps(kernel.format, kernel.tokens));
+}
+
+int registers_of(const KernelInfo& kernel) {
+  switch (kernel.family) {
+    case Family::kDirect:
+      return direct_is_light(kernel.rows, kernel.depth) ? 64 : 128;
+    case Family::kSwapped: {
+      const int sums = is_promoted(kernel.format) ? kernel.tokens : kernel.tokens / 2;
+      const int decoding = is_decoded(kernel.format) ? (uses_wgmma(kernel) ? 32 : 8) : 0;
+      return round_up(sums + decoding + 32, 8);
+    }
+    case Family::kWide:
+      return 168;
+    default:
+      return 128;
+  }
+}
+
+// A scheduler has 512 registers for each lane, and a block takes 1 KB of shared memory beyond its own.
+int resident_blocks(const Plan& plan, const Device& device) {
+  const int warps = 4 * std::min(512 / registers_of(plan.info()), 16);
+  const int by_memory = (device.shared_bytes + 1024) / (plan.shared_bytes + 1024);
+  return std::max(std::min(warps / (plan.threads / kWarpThreads), by_memory), 1);
+}
+
+// The clocks that an SM's tensor cores, or the decoding that feeds them, need for one step of 64 rows.
+double clocks_per_group(const KernelInfo& kernel) {
+  const double mmas = 4 * (kernel.format == Format::kF32 ? 6 : geometry(kernel.format).x_slabs);
+  const double decoding = is_int4(kernel.format) ? 150 : (is_decoded(kernel.format) ? 80 : 0);
+  if (uses_wgmma(kernel)) return mmas * std::max(kernel.tokens / 2.0, kShortestWgmma) + 0.2 * decoding;
+  const bool widened = kernel.format == Format::kFp8 || kernel.format == Format::kFp8Block;
+  return decoding + mmas * kernel.tokens * (widened ? 2.2 : 0.9);
+}
+
+// The clocks that pass for one warpgroup between a step's last multiplication and the next step's first.
+double pause_between_steps(const KernelInfo& kernel) {
+  if (is_decoded(kernel.format)) return 250;
+  return is_promoted(kernel.format) ? 150 + kernel.tokens * (kernel.format == Format::kFp8Block ? 1.5 : 1) : 40;
+}
+
+double steps_in_flight(const Plan& plan) {
+  const KernelInfo& kernel = plan.info();
+  if (kernel.family == Family::kDirect) return plan.ways * kernel.depth;
+  if (kernel.family != Family::kPortable) return plan.stages - 0.75 * plan.ways;
+  const PortableShape layout = portable_shape(kernel.format, plan.rows, kernel.tokens);
+  return (layout.stages - 1) * layout.ways;
+}
+
+double tail_of_a_tile(const Plan& plan, const Shape& shape) {
+  const double outputs = 1.0 * plan.rows * std::min(plan.info().tokens, round_up(shape.m, 8));
+  if (plan.output != Output::kGeneral) return outputs * (plan.output == Output::kPlain ? 2e-5 : 5e-5);
+  const double per_output = shape.output == Output::kPlain ? 1.5e-4 : 2.5e-4;
+  const double reducing = plan.split * plan.ways > 1 ? 0.3 + outputs * plan.ways * 7e-5 : 0;
+  return reducing + outputs * per_output / plan.split / std::sqrt(plan.crew);
+}
+
+}  // namespace
+
+double Estimate::product() const {
+  double sum = 0;  // a soft maximum, since limits that come close do not overlap perfectly
+  for (const double limit : limits) sum += limit * limit * limit * limit * limit * limit;
+  return kLaunchUs + std::cbrt(std::sqrt(sum)) + tail;
+}
+
+const char* Estimate::tightest_limit() const {
+  constexpr std::array<const char*, kLimits> kNames{"the tensor cores",   "an SM's intake",      "L2", "DRAM",
+                                                    "the loads' latency", "one warpgroup's pace"};
+  const auto* tightest = std::max_element(limits.begin(), limits.end());
+  return *tightest < kLaunchUs ? "the launch itself" : kNames.at(tightest - limits.begin());
+}
+
+Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
+  const KernelInfo& kernel = plan.info();
+  const Geometry step = geometry(shape.format);
+  const double tiles = 1.0 * plan.units * plan.cluster();
+  Estimate e;
+  e.resident = resident_blocks(plan, device);
+  // Clusters strand SMs, but fewer where an SM can take blocks of two clusters.
+  const int reached = device.clusters.at(plan.cluster()) * plan.cluster();
+  e.sms = std::min(usable_sms(shape, device), e.resident > 1 ? (reached + device.sms) / 2 : reached);
+  e.load = std::ceil(tiles / e.sms);
+  e.steps = std::ceil(1.0 * shape.steps() / plan.split);
+  e.in_flight = steps_in_flight(plan);
+
+  const double waves = std::ceil(e.load / e.resident);
+  const double groups = 1.0 * plan.rows / kGroupRows;
+  const double weight = 1.0 * std::min(plan.rows, shape.n) * step.weight_bytes();
+  const double x = 1.0 * std::min(kernel.tokens, shape.m) * step.x_bytes();
+  const double all_weights = 1.0 * shape.n * step.weight_bytes() * (shape.weight_batched ? shape.batch : 1);
+  const double all_x = 1.0 * shape.m * step.x_bytes() * (shape.x_batched ? shape.batch : 1);
+  const double dram_rate = kDramEfficiency * device.dram_bytes_per_us;
+  const double gathering = plan.gather != 0 ? (weight + x) / 4 : 0;
+  const double stacks = kernel.family == Family::kWide ? groups / kWideGroups : 1;
+
+  e.limits[kTensorCores] = e.load * e.steps * (groups * clocks_per_group(kernel) + gathering) / kClocksPerUs;
+  e.limits[kIntake] = e.load * e.steps * (weight + x) / kIntakeBytesPerClock / kClocksPerUs;
+  e.limits[kL2] = tiles * e.steps * (weight / plan.share_weight + x / plan.share_x) / kL2BytesPerClock / kClocksPerUs;
+  e.limits[kDram] = (shape.steps() * (all_weights + all_x) + 1.0 * shape.batch * shape.m * shape.n) / dram_rate;
+  e.limits[kLatency] = waves * e.steps / e.in_flight * kLoadLatencyUs;
+  if (kernel.family != Family::kPortable) {
+    const double clocks = stacks * (clocks_per_group(kernel) + pause_between_steps(kernel));
+    e.limits[kOneWarpgroup] = waves * e.steps / plan.ways * clocks / kClocksPerUs;
+  }
+  e.tail = waves * tail_of_a_tile(plan, shape) + (kernel.family == Family::kPortable ? 1.5 : 0);
+  for (const Region& region : {plan.scratch.prepared_x, plan.scratch.packed_x, plan.scratch.packed_weight}) {
+    if (region) e.staging += 1.8 + 2.5 * static_cast<double>(region.bytes) / dram_rate;
+  }
+  return e;
+}
+
+}  // namespace hotgemm
