@@ -79,8 +79,8 @@ int main(void) {
     const int token = at / N, row = at % N;
     double sum = 0, squares = 0;
     for (int j = 0; j < K; ++j) {
-      const int code = codes[row][j / 2] >> j % 2 * 4 & 15;
-      const double term = (double)(code - zero_points[row][j / GROUP]) * scales[row][j / GROUP] * x_at(token, j);
+      const int code = codes[row][j / 2] >> j % 2 * 4 & 15, group = j / GROUP;
+      const double term = (double)(code - zero_points[row][group]) * scales[row][group] * x_at(token, j);
       sum += term;
       squares += term * term;
     }

@@ -15,9 +15,6 @@ namespace {
 
 bool built_for_hopper = true;
 
-const Shipped kWide("wide_f16_128x256", &wide<Format::kF16, 128, 256>);
-const Shipped kPortable("portable_f16_128x128", &portable<Format::kF16, 128, 128>);
-
 hotgemm_matrix matrix_of(const tile::Tensor<f16>& tensor) {
   return {tensor.data, HOTGEMM_F16, 0, tensor.row_stride, 1};
 }
@@ -33,6 +30,8 @@ Outcome multiply(const test::Card& card, bool hopper_code) {
   using Matrix = test::HostMatrix<f16>;
   test::backend::begin(card, 1);
   built_for_hopper = hopper_code;
+  const Shipped wide_entry("wide_f16_128x256", &wide<Format::kF16, 128, 256>);
+  const Shipped portable_entry("portable_f16_128x128", &portable<Format::kF16, 128, 128>);
   const Matrix x(kM, kK, test::Lines::kPaddedRows, test::Access::kInput);
   const Matrix weight(kN, kK, test::Lines::kPaddedRows, test::Access::kInput);
   Matrix out(kM, kN, test::Lines::kPaddedRows, test::Access::kOutput);

@@ -15,6 +15,8 @@ namespace hotgemm::test {
 // Padded lines are aligned to 16 bytes, with a gap after each. Odd ones are aligned to nothing.
 enum class Lines : uint8_t { kPaddedRows, kPaddedColumns, kOddRows };
 
+inline unsigned matrices_made = 0;
+
 template <class T>
 class HostMatrix {
  public:
@@ -27,7 +29,7 @@ class HostMatrix {
     shape_.column_stride = by_columns ? pitch : 1;
     host_.resize(2 * kMargin + pitch * (by_columns ? columns : rows), static_cast<T>(NAN));
 
-    static std::mt19937 random;
+    std::mt19937 random(++matrices_made);
     std::uniform_real_distribution<float> values(-2.4F, 2.4F);
     for_each(
         [&](int i, int j) { at(i, j) = static_cast<T>(fractions ? values(random) : std::round(values(random)) + 0); });
