@@ -1,5 +1,6 @@
 """`generate` on an accelerated model, and `hotgemm bench --generate`."""
 
+import functools
 import json
 import sys
 
@@ -121,7 +122,6 @@ def test_under_inductor_and_its_cuda_graphs(gpu, hopper):
     [
         ("llama", False, False, [0, 0, 0]),
         ("qwen3", True, False, [0, 4 * DEPTH, 1]),
-        ("phi3", True, False, [4 * 2 * DEPTH + 1]),  # not fused, but it merges its projections itself
         ("mistral", True, True, [4 * 2 * DEPTH + 1]),
     ],
 )
@@ -158,9 +158,8 @@ def config_file(tmp_path):
 
 
 def test_the_command_compares_every_contender(bench, config_file, hopper, monkeypatch):
-    monkeypatch.setattr(
-        generation, "Decoder", lambda *given, **named: decoder.Decoder(*given, **named, backend="eager")
-    )
+    graphs = Graphs()
+    monkeypatch.setattr(generation, "Decoder", functools.partial(decoder.Decoder, backend=graphs))
     monkeypatch.setattr(generation, "NEW_TOKENS", 2)
     if hopper == "cpu":
         monkeypatch.setattr(generation, "_DEVICE", "cpu")
@@ -176,6 +175,22 @@ def test_the_command_compares_every_contender(bench, config_file, hopper, monkey
     assert dense["speedup"] == pytest.approx(dense["tokens_per_second"] / theirs["tokens_per_second"])
     assert 0 < dense["logit_difference"] < int8["logit_difference"] < int4["logit_difference"] < 0.5
     assert "hotgemm int4" in err
+    assert graphs.products() == [0, 0, 0, 4, 1, 4, 4]  # no contender ran a piece that was compiled for another
+
+
+def test_contenders_of_another_family_are_each_compiled(config_file, hopper, monkeypatch):
+    def run_once(stepper, ids):
+        stepper.prefill(ids)
+        return stepper.step().float(), 1.0, 0
+
+    graphs = Graphs()
+    monkeypatch.setattr(generation, "Decoder", functools.partial(decoder.Decoder, backend=graphs))
+    monkeypatch.setattr(generation, "_DEVICE", hopper)
+    monkeypatch.setattr(generation, "_time", run_once)
+    config_file.write_text(json.dumps(settings("phi3", num_hidden_layers=1)))
+    results = list(generation.measure(generation.Source(config_file, None), [], whole_graph=False))
+    assert graphs.products() == [0, 5]
+    assert not any(result.is_wrong for result in results)
 
 
 def replayed_by_calling(step):

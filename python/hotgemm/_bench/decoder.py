@@ -1,6 +1,7 @@
 """One greedy decoding step of a transformers model at batch 1, compiled, on a static cache."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,9 +28,12 @@ class Decoder:
         self.token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
         self._position = torch.zeros_like(self.token)
         self.layers_in_a_block = None if whole_graph else _layers_in_a_block(model)
+        # Chosen here, because code compiled by PyTorch 2.11 does not always notice that a module has changed class.
+        with torch.no_grad():
+            last = fusion.FusedHead.logits if isinstance(model, fusion.FusedHead) and model.can_fuse() else _last
+        pieces: list[Callable[..., Any]] = [_whole, _first, _block, last]
         self._whole, self._first, self._block, self._last = (
-            torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
-            for function in (_whole, _first, _block, _last)
+            torch.compile(piece, fullgraph=True, dynamic=False, backend=backend) for piece in pieces
         )
 
     def prefill(self, prompt: Tensor) -> None:
@@ -95,5 +99,4 @@ def _block(layers: list[Any], caches: list[dict[str, Any]], x: Tensor, shared: d
 
 
 def _last(model: Any, x: Tensor) -> Any:
-    is_fused = isinstance(model, fusion.FusedHead) and model.can_fuse()
-    return model.logits(x) if is_fused else model.lm_head(model.model.norm(x))
+    return model.lm_head(model.model.norm(x))

@@ -94,6 +94,8 @@ def measure(source: Source, formats: Sequence[Format], *, whole_graph: bool) -> 
         if index > 0:
             accelerate(model, quantize=format_name)
         decoder = Decoder(model, whole_graph=whole_graph)
+        if decoder.layers_in_a_block is None:
+            torch.compiler.reset()  # or PyTorch 2.11 may go on running the previous contender's code
         with torch.no_grad():
             started = time.perf_counter()
             decoder.prefill(prompt)
