@@ -1,6 +1,6 @@
-#include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
+#include <hotgemm/tile/driver_calls.cuh>
 #include <map>
 #include <set>
 #include <utility>
@@ -86,19 +86,9 @@ const Device& current_device() {
 }
 
 CUtensorMap tensor_map(const TensorLayout& layout) {
-  // Looked up rather than linked, so that the library loads on a machine with no driver.
-  static const auto encode = [] {
-    void* entry = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
-          "looking for cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
-  }();
-  constexpr std::array<uint32_t, 3> kEveryElement{1, 1, 1};
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, layout.type, 3, const_cast<void*>(layout.data), layout.sizes.data(), layout.pitches.data(),
-             layout.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, layout.swizzle, layout.promotion,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode_tensor_map(map, layout.type, layout.data, layout.sizes.data(), layout.pitches.data(),
+                                            layout.box.data(), layout.swizzle, layout.promotion);
   if (status != CUDA_SUCCESS) throw Error(HOTGEMM_RUNTIME_ERROR, concat("cuTensorMapEncodeTiled gave error ", status));
   return map;
 }
