@@ -356,7 +356,9 @@ class TestContenders:
     @pytest.mark.parametrize(("name", "own"), [("ternary", "torch int8"), ("int8", "torch int8"), ("fp8", "torch fp8")])
     def test_pytorchs_8_bit_operators_enter(self, name, own):
         with contenders.quantized(Case(3, 32, 256, format=name), "cpu") as field:
-            assert list(field.opponents)[:3] == ["PyTorch", "cuBLASLt", own]
+            if any("only supports per-tensor scaling for CPU" in note for note in field.notes):
+                pytest.skip("this PyTorch scales fp8 by rows only on a GPU")
+            assert list(field.opponents)[:3] == ["PyTorch", "cuBLASLt", own], field.notes
 
     def test_a_rival_that_refuses_or_errs_is_left_out_with_a_note(self, monkeypatch):
         def refusing(x, weight):
