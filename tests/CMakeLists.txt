@@ -10,10 +10,12 @@ add_subdirectory(examples)
 add_subdirectory(solution)
 
 file(GLOB plan_test_sources CONFIGURE_DEPENDS plan/*.cpp)
-if(plan_test_sources)
-  add_executable(plan_tests ${plan_test_sources})
-  target_link_libraries(plan_tests PRIVATE twin_host twin_kernels twin_core GTest::gmock GTest::gtest_main
-                                           nlohmann_json::nlohmann_json)
-  add_test(NAME plan COMMAND plan_tests)
-  add_dependencies(cpu_tests plan_tests)
-endif()
+add_executable(plan_tests ${plan_test_sources})
+target_link_libraries(plan_tests PRIVATE twin_host twin_kernels twin_core GTest::gmock GTest::gtest_main
+                                         nlohmann_json::nlohmann_json)
+add_test(NAME plan COMMAND plan_tests)
+add_dependencies(cpu_tests plan_tests)
+
+# The tuner builds this file itself. Here it is kept in step with the planner, and gets a command for clang-tidy.
+add_library(tuner_features OBJECT ${PROJECT_SOURCE_DIR}/tools/tune/features.cpp)
+target_link_libraries(tuner_features PRIVATE twin_headers)

@@ -1,5 +1,5 @@
-// Reads lines of "CARD FORMAT M N K LAYOUT EPILOGUE PLAN", and prints for each the estimate of the staging kernels, that
-// of the product, and the features. A plan that no longer runs gets "nan".
+// Reads lines of "CARD FORMAT M N K LAYOUT EPILOGUE PLAN", and prints for each the estimate of the staging kernels,
+// that of the product, and the features. A plan that no longer runs gets "nan".
 #include <iostream>
 
 #include "plan/cost.h"
