@@ -49,7 +49,7 @@ TEST(Footprint, NeverMissesAnOverlap) {
     }
     for (const uint16_t* element : elements[0]) {
       ASSERT_TRUE(elements[0].count(element) == 1 || footprints[0].overlaps_itself());
-      ASSERT_TRUE(elements[1].count(element) == 0 || footprints[0].overlaps(footprints[1]));
+      ASSERT_TRUE(!elements[1].contains(element) || footprints[0].overlaps(footprints[1]));
     }
     proved_apart += footprints[0].overlaps(footprints[1]) ? 0 : 1;
   }
