@@ -1,7 +1,7 @@
 // The direct family, for a few tokens: weights go from DRAM straight into mma fragments, with no ring to set up.
 //
-// A block has 16 or 32 rows, and the warps of a cluster take turns at the steps. The order of K inside an mma is free
-// as long as both operands agree, so a lane reads whole runs of 16 bytes.
+// A block has 16 or 32 rows, and the warps of a cluster take turns at chunks of 64 along K. The order of K inside an
+// mma is free as long as both operands agree, so a lane reads 16 contiguous bytes of each.
 #pragma once
 
 #include <hotgemm/tile/sums.cuh>
@@ -12,132 +12,26 @@
 
 namespace hotgemm {
 
-// A warp's product over its own steps, of which it holds kDepth in registers. Rows and tokens past the end repeat the
-// last, and their results are dropped.
-template <Format kFormat, int kRows, int kTokens, int kDepth>
-class StreamedProduct {
- public:
-  HOTGEMM_DEVICE StreamedProduct(const DirectParams& p, const Tile& tile) : p_(p) {
+// A lane's way along kRows rows of an operand, and the last kDepth chunks that it has read of them.
+template <int kRows, int kDepth>
+struct Reader {
+  const uint8_t* rows[kRows / 8];
+  uint4 chunks[kDepth][kRows / 8][2];
+
+  // Reads 16 bytes at `offset` and 16 more half a chunk on, or zeros past the rows' end.
+  template <class Load>
+  HOTGEMM_DEVICE void read(int slot, uint32_t offset, uint32_t row_bytes, Load load) {
 #pragma unroll
     for (int r = 0; r < kRows / 8; ++r) {
-      rows_[r] = kept(p.epilogue.rows.in_weight(tile.row + 8 * r + lane_index() / 4));
-      weight_rows_[r] = kept(p.weight.row(tile.batch, rows_[r]));
-    }
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      x_rows_[i] = kept(p.x.row(tile.batch, lesser(8 * i + lane_index() / 4, p.epilogue.tokens - 1)));
-    }
-  }
-
-  // Takes every `stride`-th step from `first` on. Calls before_x() when the first weights are on their way.
-  template <class BeforeX>
-  HOTGEMM_DEVICE void run(int first, int stride, BeforeX before_x) {
-    uint32_t offset = first * kStepBytes + lane_index() % 4 * 16;
-    const uint32_t jump = stride * kStepBytes;
-#pragma unroll
-    for (int slot = 0; slot < kDepth; ++slot) read_weight(slot, offset + slot * jump);
-    before_x();
-#pragma unroll
-    for (int slot = 0; slot < kXDepth; ++slot) read_x(slot, offset + slot * jump);
-
-#pragma unroll 1
-    while (true) {
-#pragma unroll
-      for (int slot = 0; slot < kDepth; ++slot, offset += jump) {
-        if (offset / kStepBytes * kStepBytes >= static_cast<uint32_t>(p_.weight.row_bytes)) return;
-        multiply(slot);
-        read_weight(slot, offset + kDepth * jump);
-        read_x(slot % kXDepth, offset + kXDepth * jump);
+      for (int half = 0; half < 2; ++half) {
+        chunks[slot][r][half] = offset + 64 * half < row_bytes ? load(rows[r] + offset + 64 * half) : uint4{};
       }
     }
   }
-
-  [[nodiscard]] HOTGEMM_DEVICE float4 sums(int tile, int octet) const {
-    return to_floats<kFormat>(sums_[tile].octets[octet]);
-  }
-
- private:
-  using Operand = typename Codec<kFormat>::Operand;
-  static constexpr bool kDecoded = is_decoded(kFormat);
-  static constexpr int kOctets = kTokens / 8;
-  static constexpr uint32_t kStepBytes = geometry(kFormat).weight_bytes();
-  static constexpr int kWeightRuns = kStepBytes / 64;
-  static constexpr int kXRuns = geometry(kFormat).x_bytes() / 64;
-  static constexpr int kXDepth = kDecoded ? 1 : kDepth;  // x comes from L2, and here takes more registers than codes do
-
-  HOTGEMM_DEVICE void read_weight(int slot, uint32_t offset) {
-    const auto inside = [&](int run) { return offset + 64 * run < static_cast<uint32_t>(p_.weight.row_bytes); };
-    if (kDecoded && !inside(0)) return;  // codes come in whole steps
-#pragma unroll
-    for (int i = 0; i < kRows / 8 * kWeightRuns; ++i) {
-      const int r = i / kWeightRuns, run = i % kWeightRuns;
-      weight_[slot][r][run] =
-          kDecoded || inside(run) ? ptx::load_streaming(weight_rows_[r] + offset + 64 * run) : uint4{};
-      if constexpr (is_int4(kFormat)) {
-        const uint32_t entry = offset / 16 * p_.scales.groups_per_step / 4 * p_.scales.weight_pitch + rows_[r];
-        entries_[slot][r] = ptx::load_global<uint32_t>(static_cast<const uint32_t*>(p_.scales.weight) + entry);
-      }
-    }
-  }
-
-  // The part of x that goes with the weight's bytes at `offset`.
-  HOTGEMM_DEVICE void read_x(int slot, uint32_t offset) {
-    constexpr int kRunDistance = kDecoded ? 16 : 64;
-    offset *= kXRuns / kWeightRuns;
-#pragma unroll
-    for (int i = 0; i < kOctets * kXRuns; ++i) {
-      const int octet = i / kXRuns, run = i % kXRuns;
-      const bool inside = offset + kRunDistance * run < static_cast<uint32_t>(p_.x.row_bytes);
-      x_[slot][octet][run] = inside ? ptx::load_global<uint4>(x_rows_[octet] + offset + kRunDistance * run) : uint4{};
-    }
-  }
-
-  static HOTGEMM_DEVICE uint32_t word(const uint4& run, int i) {
-    return i == 0 ? run.x : (i == 1 ? run.y : (i == 2 ? run.z : run.w));
-  }
-
-  [[nodiscard]] HOTGEMM_DEVICE Codec<kFormat> codec(int slot, int r) const {
-    if constexpr (is_int4(kFormat)) {
-      return Codec<kFormat>(entries_[slot][r]);
-    } else {
-      return {};
-    }
-  }
-
-  // Word i of a run of codes holds word i of each of four runs of x: see `code_bit`.
-  HOTGEMM_DEVICE void multiply(int slot) {
-#pragma unroll
-    for (int i = 0; i < 2 * kXRuns * (kRows / 16); ++i) {
-      const int tile = i % (kRows / 16), pair = i / (kRows / 16) % 2, part = i / (kRows / 16) / 2;
-      const auto& upper = weight_[slot][2 * tile];
-      const auto& lower = weight_[slot][2 * tile + 1];
-      uint4 a[2];
-      if constexpr (kDecoded) {
-        decode_fragments(a, {codec(slot, 2 * tile), codec(slot, 2 * tile + 1)}, word(upper[0], part),
-                         word(lower[0], part));
-      } else {
-        a[pair] = {word(upper[part], 2 * pair), word(lower[part], 2 * pair), word(upper[part], 2 * pair + 1),
-                   word(lower[part], 2 * pair + 1)};
-      }
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const auto& x = x_[slot % kXDepth][octet];
-        const auto b = [&](int j) { return kDecoded ? word(x[j % kXRuns], part) : word(x[part], j); };
-        ptx::mma<Operand>(sums_[tile].octets[octet], a[pair], {b(2 * pair), b(2 * pair + 1)});
-      }
-    }
-  }
-
-  const DirectParams& p_;
-  int rows_[kRows / 8];
-  const uint8_t* weight_rows_[kRows / 8];
-  const uint8_t* x_rows_[kOctets];
-  uint4 weight_[kDepth][kRows / 8][kWeightRuns] = {};
-  uint32_t entries_[kDepth][kRows / 8] = {};
-  uint4 x_[kXDepth][kOctets][kXRuns];
-  Sums<SumOf<Operand>, kTokens> sums_[kRows / 16] = {};
 };
 
+// Each warp keeps kDepth chunks in flight.
 template <Format kFormat, int kRows, int kTokens, int kDepth>
 __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light(kRows, kDepth) ? 2 : 1)
     direct(const __grid_constant__ DirectParams p) {
@@ -147,31 +41,74 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
 
   const int warp = warp_index();
   const int warps = ptx::block_threads() / kWarpThreads;
-  const Divisor::Result unit = p.split.divide(ptx::block_index());
-  const auto [batch, row_tile] = p.row_tiles.divide(unit.quotient);
+  const auto [unit, slice] = p.split.divide(ptx::block_index());
+  const auto [batch, row_tile] = p.row_tiles.divide(unit);
   const Tile tile{batch, row_tile * kRows, 0};
-  const bool split = p.split.value() > 1;
+  const auto row_bytes = static_cast<uint32_t>(p.weight.row_bytes);
+  const uint32_t stride = p.split.value() * warps * 128;
+  uint32_t offset = (slice * warps + warp) * 128 + lane_index() % 4 * 16;
+
+  // Rows and tokens past the end repeat the last, and their results are dropped.
+  Reader<kRows, kDepth> weight;
+  Reader<kTokens, kDepth> x;
+#pragma unroll
+  for (int r = 0; r < kRows / 8; ++r) {
+    weight.rows[r] = kept(p.weight.row(batch, p.epilogue.rows.in_weight(tile.row + 8 * r + lane_index() / 4)));
+  }
+  const auto read_weight = [&](int slot, uint32_t at) {
+    weight.read(slot, at, row_bytes, [](const void* from) { return ptx::load_streaming(from); });
+  };
+  const auto read_x = [&](int slot, uint32_t at) {
+    x.read(slot, at, row_bytes, [](const void* from) { return ptx::load_global<uint4>(from); });
+  };
+
+  if (!p.constant_weight) ptx::wait_for_previous_grid();
+#pragma unroll
+  for (int slot = 0; slot < kDepth; ++slot) read_weight(slot, offset + slot * stride);
+#pragma unroll
+  for (int i = 0; i < kOctets; ++i) x.rows[i] = p.x.row(batch, lesser(8 * i + lane_index() / 4, p.epilogue.tokens - 1));
 
   // Shared memory holds every warp's sums as they lie in its registers, and then the inbox.
   constexpr int kFragmentBytes = kWarpThreads * sizeof(float4);
   constexpr int kWarpBytes = kTiles * kOctets * kFragmentBytes;
-  const Inbox inbox{ptx::shared_base() + kHeaderBytes + warps * kWarpBytes, kOctets, 1, 1, p.split, unit.remainder, 0};
-
-  StreamedProduct<kFormat, kRows, kTokens, kDepth> product(p, tile);
-  if (!p.constant_weight) ptx::wait_for_previous_grid();
-  product.run(inbox.slice * warps + warp, p.split.value() * warps, [&] {
-    if (split) {
-      if (ptx::thread_index() == 0) inbox.open(kTiles);
-      ptx::cluster_arrive();
-    }
-    if (warp == 0) prefetch_row_terms<kFormat>(p.epilogue, tile.row + lane_index());
-    ptx::wait_for_previous_grid();
-  });
-
   const SharedAddress fragments = ptx::shared_base() + kHeaderBytes + lane_index() * sizeof(float4);
+  const Inbox inbox{ptx::shared_base() + kHeaderBytes + warps * kWarpBytes, kOctets, 1, 1, p.split, slice, 0};
+  const bool split = p.split.value() > 1;
+  if (split) {
+    if (ptx::thread_index() == 0) inbox.open(kTiles);
+    ptx::cluster_arrive();
+  }
+
+  ptx::wait_for_previous_grid();
+#pragma unroll
+  for (int slot = 0; slot < kDepth; ++slot) read_x(slot, offset + slot * stride);
+  if (warp == 0 && p.epilogue.bias.data != nullptr) {
+    ptx::prefetch_l2(address_of(p.epilogue.bias, 0, 0, p.epilogue.rows.in_weight(tile.row + lane_index())));
+  }
+
+  Sums<float, kTokens> sums[kTiles] = {};
+#pragma unroll 1
+  while ((offset & ~127U) < row_bytes) {
+#pragma unroll
+    for (int slot = 0; slot < kDepth; ++slot, offset += stride) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles * kOctets; ++i) {
+        const int half = i / (kTiles * kOctets), t = i / kOctets % kTiles, octet = i % kOctets;
+        const uint4 upper = weight.chunks[slot][2 * t][half], lower = weight.chunks[slot][2 * t + 1][half];
+        const uint4 b = x.chunks[slot][octet][half];
+        using T = typename Codec<kFormat>::Operand;
+        ptx::mma<T>(sums[t].octets[octet], {upper.x, lower.x, upper.y, lower.y}, {b.x, b.y});
+        ptx::mma<T>(sums[t].octets[octet], {upper.z, lower.z, upper.w, lower.w}, {b.z, b.w});
+      }
+      read_weight(slot, offset + kDepth * stride);
+      read_x(slot, offset + kDepth * stride);
+    }
+  }
+
 #pragma unroll
   for (int i = 0; i < kTiles * kOctets; ++i) {
-    ptx::store_shared(fragments + warp * kWarpBytes + i * kFragmentBytes, product.sums(i / kOctets, i % kOctets));
+    ptx::store_shared(fragments + warp * kWarpBytes + i * kFragmentBytes,
+                      to_floats<kFormat>(sums[i / kOctets].octets[i % kOctets]));
   }
   ptx::sync_block();
   if (split) ptx::cluster_wait();

@@ -23,12 +23,6 @@ HOTGEMM_DEVICE RowTerms row_terms(const Epilogue& e, int row) {
   return terms;
 }
 
-template <Format kFormat>
-HOTGEMM_DEVICE void prefetch_row_terms(const Epilogue& e, int row) {
-  if constexpr (has_outer_scales(kFormat)) ptx::prefetch_l2(e.row_scales + e.rows.in_weight(row));
-  if (e.bias.data != nullptr) ptx::prefetch_l2(address_of(e.bias, 0, 0, e.rows.in_weight(row)));
-}
-
 // The scales of an even token and the next.
 HOTGEMM_DEVICE float2 token_scales(const Epilogue& e, int token) {
   return ptx::load_global<float2>(e.token_scales + lesser(token, (e.tokens - 1) & ~1));

@@ -31,7 +31,8 @@ template <> struct Codec<Format::kFp8Block> : Undecoded<e4m3> {};
 HOTGEMM_CONSTEXPR float worth_of_order(int order) { return 1.0F / static_cast<float>(1 << 8 * order); }
 
 // A code becomes a float by being planted in the mantissa of a power of two whose last place there is worth 1.
-template <class T>
+// Unless kScaled, decoding stops at code - zero point, and the caller scales the sums instead.
+template <class T, bool kScaled = true>
 class Int4 {
  public:
   using Operand = T;
@@ -45,6 +46,8 @@ class Int4 {
     high_offset_ = (entry & kZeroPointMask) * (kBoth << 4) + (kHighBase | kSigns);
   }
 
+  [[nodiscard]] HOTGEMM_DEVICE float scale() const { return ptx::widen<T>(static_cast<uint16_t>(scale_)); }
+
   [[nodiscard]] HOTGEMM_DEVICE uint4 decode(uint32_t word) const {
     return {low(word), high(word), low(word >> 8), high(word >> 8)};
   }
@@ -57,7 +60,8 @@ class Int4 {
   static constexpr uint32_t kHighBase = 0x5400 * kBoth;                    // 64: only fp16 has room for a second code
 
   [[nodiscard]] HOTGEMM_DEVICE uint32_t scaled(uint32_t planted, uint32_t offset) const {
-    return ptx::fma_pair<T>(ptx::fma_pair<T>(planted, kOne, offset), scale_, kSigns);
+    const uint32_t centred = ptx::fma_pair<T>(planted, kOne, offset);
+    return kScaled ? ptx::fma_pair<T>(centred, scale_, kSigns) : centred;
   }
   [[nodiscard]] HOTGEMM_DEVICE uint32_t low(uint32_t word) const {
     return scaled(ptx::mask_or(word, 0x0F * kBoth, kLowBase), low_offset_);

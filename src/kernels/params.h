@@ -46,7 +46,7 @@ struct Epilogue {
 // Scales that change along K.
 struct InnerScales {
   const void* weight;  // as in packed_layout.h
-  const float* x;      // [step][token]
+  const uint16_t* x;   // bf16, as [step][token]
   int weight_pitch, x_pitch;
   int groups_per_step;  // int4: 1, 2 or 4, or 0 for one group a row
 };
@@ -110,7 +110,6 @@ struct DirectParams {
   Operand weight, x;
   Divisor split, row_tiles;
   bool constant_weight;
-  InnerScales scales;
   Epilogue epilogue;
 };
 
@@ -133,8 +132,8 @@ struct PackParams {
 struct PrepareParams {
   Matrix x, gain;
   const int* order;
-  uint8_t* to;  // [batch][token] of `row_bytes`
-  float* scales;
+  uint8_t* to;   // [batch][token] of `row_bytes`
+  void* scales;  // fp32 for each token, or as InnerScales::x
   int64_t row_bytes;
   Divisor tokens;  // in one matrix of the batch
   int all_tokens, k, scale_pitch;

@@ -76,7 +76,7 @@ class Copier {
 };
 
 template <Format kFormat, int kRows, int kTokens>
-__global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).threads(), is_16_bit(kFormat) ? 2 : 1)
+__global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).threads(), 1)
     portable(const __grid_constant__ PortableParams p) {
   static constexpr PortableShape kShape = portable_shape(kFormat, kRows, kTokens);
   static constexpr Geometry kStep = geometry(kFormat);
@@ -149,14 +149,18 @@ __global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).thread
     }
     ptx::sync_block();
 
-    // Warpgroups divide the row groups first, and then the octets.
-    constexpr int kParts = kShape.threads() / kWarpgroupThreads / kRowGroups;
-    const int group = warp / 4 % kRowGroups;
-    const int part = warp / 4 / kRowGroups;
-    const Finisher<kFormat, 2> finisher(p.epilogue, tile.batch, tile.row + group * kGroupRows,
-                                        lesser(kRows, kGroupRows));
-    finisher.finish({ptx::shared_base() + part * kOctetBytes + group * kShape.ways * kPatchBytes, kTokens / 8 / kParts,
-                     kParts * kOctetBytes, kShape.ways, tile.token + 8 * part, 8 * kParts});
+    // The row groups, cut into parts along the tokens if they are fewer than the warpgroups.
+    constexpr int kWarpgroups = kShape.threads() / kWarpgroupThreads;
+    constexpr int kParts = ceil_div(kWarpgroups, kRowGroups);
+#pragma unroll 1
+    for (int job = warp / 4; job < kRowGroups * kParts; job += kWarpgroups) {
+      const int group = job % kRowGroups;
+      const int part = job / kRowGroups;
+      const Finisher<kFormat, 2> finisher(p.epilogue, tile.batch, tile.row + group * kGroupRows,
+                                          lesser(kRows, kGroupRows));
+      finisher.finish({ptx::shared_base() + part * kOctetBytes + group * kShape.ways * kPatchBytes,
+                       kTokens / 8 / kParts, kParts * kOctetBytes, kShape.ways, tile.token + 8 * part, 8 * kParts});
+    }
   }
 }
 

@@ -65,7 +65,7 @@ HOTGEMM_CONSTEXPR PortableShape portable_shape(Format format, int rows, int toke
   const int step_bytes = rows * geometry(format).weight_bytes() + tokens * geometry(format).x_bytes();
   constexpr int kBudget = 96 * 1024;
   if (rows < kGroupRows) return {1, 1, 4, kBudget / 4 / step_bytes, step_bytes};
-  return {2, 4, 1, kBudget / step_bytes, step_bytes};
+  return {2, is_16_bit(format) ? 2 : 4, 1, kBudget / step_bytes, step_bytes};
 }
 
 }  // namespace hotgemm

@@ -85,7 +85,7 @@ class DecodedSteps {
       : seat_(seat),
         codes_(kept(Slab<kRowBytes>{0}.fragment_address(seat.warp_row(), 0))),
         x_(kept(Slab<>{0}.at(lane_index() % 8, lane_index() / 8 * 16))),
-        entry_(kept(entry_offset(seat.lane_row()))) {}
+        entries_{kept(entry_offset(seat.lane_row())), kept(entry_offset(seat.lane_row() + 8))} {}
   HOTGEMM_DEVICE void start(const Tile& /*tile*/, int /*step*/) {}
 
   // The variant says whether a step holds more than one of int4's groups.
@@ -97,28 +97,19 @@ class DecodedSteps {
     f(std::false_type{});
   }
 
-  // The second half of a step is decoded while the first is multiplied.
   template <bool kSmallGroups>
   HOTGEMM_DEVICE void multiply(std::bool_constant<kSmallGroups> /*variant*/, SharedAddress stage, int /*next_step*/) {
-    const SharedAddress x = stage + seat_.tile_rows * kRowBytes;
+    if constexpr (is_int4(kFormat) && kByWarps && !kSmallGroups) {
+      // Decoding bounds a narrow tile, and its few sums are cheaper to scale than the weights are.
+      Sums<float, kTokens> group = {};
+      Int4<Operand, false> codecs[2];
+      multiply_stack<false>(group, codecs, stage, 0);
+      sums[0].for_each([&](float& sum, int i, int e) { sum = fmaf(group.octets[i][e], codecs[e / 2].scale(), sum); });
+    } else {
 #pragma unroll
-    for (int s = 0; s < kStack; ++s) {
-      const SharedAddress codes = stage + s * kStackRows * kRowBytes;
-      const uint4 words[2] = {ptx::load_matrices<false>(codes + codes_),
-                              ptx::load_matrices<false>(codes + (codes_ ^ 32))};
-      Codec<kFormat> codecs[2];
-      uint4 fragments[2][kMmasPerSlab];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (kSmallGroups || half == 0) read_group(codecs, x, s, 2 * half);
-        decode_fragments(fragments[half], codecs, words[half].x, words[half].y);
-        if (kSmallGroups) read_group(codecs, x, s, 2 * half + 1);
-        decode_fragments(fragments[half] + 2, codecs, words[half].z, words[half].w);
-        multiply_fragments(sums[s], fragments[half], x + half * kXSlabBytes);
-      }
-      if constexpr (!kByWarps) {
-        ptx::wgmma_commit();
-        ptx::wgmma_wait<0>();
+      for (int s = 0; s < kStack; ++s) {
+        Codec<kFormat> codecs[2];
+        multiply_stack<kSmallGroups>(sums[s], codecs, stage, s);
       }
     }
   }
@@ -129,6 +120,29 @@ class DecodedSteps {
   static constexpr int kRowBytes = geometry(kFormat).weight_row_bytes;
   static constexpr int kXSlabBytes = kTokens * kSlabRowBytes;
   static constexpr bool kByWarps = multiplies_by_warps(kFormat, kTokens);
+
+  // The second half of a step is decoded while the first is multiplied.
+  template <bool kSmallGroups, class C>
+  HOTGEMM_DEVICE void multiply_stack(Sums<SumOf<Operand>, kTokens>& into, C (&codecs)[2], SharedAddress stage,
+                                     int s) const {
+    const SharedAddress x = stage + seat_.tile_rows * kRowBytes;
+    const SharedAddress codes = stage + s * kStackRows * kRowBytes;
+    const uint4 words[2] = {ptx::load_matrices<false>(codes + codes_),
+                            ptx::load_matrices<false>(codes + (codes_ ^ 32))};
+    uint4 fragments[2][kMmasPerSlab];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (kSmallGroups || half == 0) read_group(codecs, x, s, 2 * half);
+      decode_fragments(fragments[half], codecs, words[half].x, words[half].y);
+      if (kSmallGroups) read_group(codecs, x, s, 2 * half + 1);
+      decode_fragments(fragments[half] + 2, codecs, words[half].z, words[half].w);
+      multiply_fragments(into, fragments[half], x + half * kXSlabBytes);
+    }
+    if constexpr (!kByWarps) {
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+    }
+  }
 
   HOTGEMM_DEVICE void multiply_fragments(Sums<SumOf<Operand>, kTokens>& into, const uint4 (&a)[kMmasPerSlab],
                                          SharedAddress x) const {
@@ -155,19 +169,23 @@ class DecodedSteps {
     return seat_.rows.half_of(row) * seat_.feed.streams[kScaleStream].box_bytes + 4 * seat_.rows.in_half(row);
   }
 
-  HOTGEMM_DEVICE void read_group(Codec<kFormat> (&codecs)[2], SharedAddress x, int s, int quarter) const {
+  template <class C>
+  HOTGEMM_DEVICE void read_group(C (&codecs)[2], SharedAddress x, int s, int quarter) const {
     if constexpr (is_int4(kFormat)) {
       const int group = quarter * seat_.feed.scales.groups_per_step >> 2;
       const SharedAddress entries = x + 2 * kXSlabBytes + group * seat_.tile_rows * (seat_.rows.gated ? 2 : 4);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        codecs[i] = Codec<kFormat>(ptx::load_shared<uint32_t>(entries + entry_offset(s * kStackRows + 8 * i) + entry_));
+        const int offset = s == 0 ? 0 : entry_offset(kStackRows);
+        codecs[i] = C(ptx::load_shared<uint32_t>(entries + offset + entries_[i]));
       }
     }
   }
 
   const Seat seat_;
-  const uint32_t codes_, x_, entry_;  // where this lane reads each of them
+  // Where this lane reads each of them.
+  const uint32_t codes_, x_;
+  const int entries_[2];
 };
 
 template <Format kFormat, int kStack, int kTokens>
@@ -211,7 +229,8 @@ class PromotedSteps {
                                                          x + (order - i) * kXSlabBytes, i > 0);
       }
       ptx::wgmma_commit();
-      promote(s, order, x + kXSlabBytes + lane_index() % 4 * 8);
+      if (kBlocks && round == 0) read_x_scales(x + kXSlabBytes);
+      promote(s, order);
       if constexpr (kBlocks) fetch_block_scale(s, next_step);
     }
   }
@@ -229,18 +248,24 @@ class PromotedSteps {
     block_scale_[s] = ptx::load_global<float>(scales + (first_scale_[s] + lesser(step, seat_.feed.steps - 1)));
   }
 
+  // wgmma and TMA leave little of shared memory's bandwidth, which is why these are only 16 bits wide.
+  HOTGEMM_DEVICE void read_x_scales(SharedAddress scales) {
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) x_scales_[i] = ptx::load_shared<uint32_t>(scales + 16 * i + lane_index() % 4 * 4);
+  }
+
   // The tensor cores idle unless this is over before the other warpgroup's wgmmas are. So as many factors as there are
   // registers for are worked out while our own still run.
-  HOTGEMM_DEVICE void promote(int s, int order, SharedAddress x_scales) {
-    constexpr int kSpareRegisters = (kStack * kTokens <= 128 ? 144 : 198) - (kStack + 1) * kTokens / 2;
-    constexpr int kEarly = lesser(kOctets, greater(kSpareRegisters / 2, 3));
+  HOTGEMM_DEVICE void promote(int s, int order) {
+    constexpr int kSpareRegisters = (kStack * kTokens <= 128 ? 144 : 198) - (kStack + 1) * kTokens / 2 - kOctets;
+    constexpr int kEarly = lesser(kOctets, greater(kSpareRegisters / kStack, 1));
     const auto factors_of = [&](int octet) -> float2 {
       if constexpr (!kBlocks) return {worth_of_order(order), worth_of_order(order)};
-      const auto scales = ptx::load_shared<float2>(x_scales + 32 * octet);
-      return {scales.x * block_scale_[s], scales.y * block_scale_[s]};
+      const uint32_t pair = x_scales_[octet];
+      return {ptx::float_of(pair << 16) * block_scale_[s], ptx::float_of(pair & 0xFFFF0000) * block_scale_[s]};
     };
     float2 factors[kOctets];
-    if constexpr (kBlocks) ptx::sync_warp();  // or the compiler puts these loads between the wgmmas
+
 #pragma unroll
     for (int octet = 0; octet < kEarly; ++octet) {
       factors[octet] = factors_of(octet);
@@ -260,6 +285,7 @@ class PromotedSteps {
   const Seat seat_;
   int first_scale_[kStack] = {};
   float block_scale_[kStack] = {};
+  uint32_t x_scales_[kOctets] = {};
   Sums<float, kTokens> partial_ = {};
 };
 

@@ -18,6 +18,9 @@ struct Call {
 
   [[nodiscard]] bool limited() const { return usable_sms(shape, device) < device.sms; }
 
+  // The direct family's loads wait in L1.
+  [[nodiscard]] bool roomy_l1() const { return plan.info().family == Family::kDirect; }
+
   // Kernels that overlap could together take more SMs than a limit allows.
   [[nodiscard]] bool overlaps() const { return device.is_hopper() && !limited(); }
 };

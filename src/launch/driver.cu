@@ -97,7 +97,7 @@ void launch(const Kernel& kernel, const void* params, const Grid& grid, void* st
   configure_once(kernel.entry);
   std::array<cudaLaunchAttribute, 3> attributes{};
   attributes[0].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-  attributes[0].val.sharedMemCarveout = grid.roomy_l1 ? 40 : 100;  // per cent
+  attributes[0].val.sharedMemCarveout = grid.roomy_l1 ? 28 : 100;  // per cent
   cudaLaunchConfig_t config{dim3(grid.blocks),
                             dim3(grid.threads),
                             static_cast<size_t>(grid.shared_bytes),

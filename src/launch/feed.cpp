@@ -108,12 +108,13 @@ Source scale_source(const Call& call, const InnerScales& scales) {
   stream.boxes = stream.halved ? 2 : 1;
   stream.box_distance = shape.n / 2;
   const std::array<int, 3> box{of_weight ? call.plan.rows / stream.boxes : tokens, std::max(stream.middle_step, 1), 1};
-  stream.box_bytes = box[0] * box[1] * 4;
+  stream.box_bytes = box[0] * box[1] * (of_weight ? 4 : 2);
   stream.landing_bytes = stream.boxes * stream.box_bytes;
-  source.tensor =
-      tensor(CU_TENSOR_MAP_DATA_TYPE_UINT32, of_weight ? scales.weight : scales.x,
-             {of_weight ? shape.n : shape.m, std::max(shape.steps() * stream.middle_step, 1), 1},
-             {int64_t{4} * (of_weight ? scales.weight_pitch : scales.x_pitch), 0}, box, CU_TENSOR_MAP_SWIZZLE_NONE);
+  source.tensor = tensor(of_weight ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                         of_weight ? scales.weight : scales.x,
+                         {of_weight ? shape.n : shape.m, std::max(shape.steps() * stream.middle_step, 1), 1},
+                         {of_weight ? int64_t{4} * scales.weight_pitch : int64_t{2} * scales.x_pitch, 0}, box,
+                         CU_TENSOR_MAP_SWIZZLE_NONE);
   return source;
 }
 

@@ -56,15 +56,15 @@ void launch(const Call& call) {
   const Family family = plan.info().family;
   const auto run = [&](const driver::Kernel& kernel, const auto& params) {
     const driver::Grid grid{plan.blocks,       plan.threads,    plan.cluster(),
-                            plan.shared_bytes, call.overlaps(), plan.roomy_l1 != 0};
+                            plan.shared_bytes, call.overlaps(), call.roomy_l1()};
     driver::launch(kernel, &params, grid, call.stream);
   };
 
   switch (family) {
     case Family::kDirect: {
-      const DirectParams params{
-          operands.weight,       operands.x, Divisor(plan.split), Divisor(plan.row_units), call.constant_weight,
-          operands.inner_scales, epilogue};
+      DirectParams params{operands.weight,         operands.x,           Divisor(plan.split),
+                          Divisor(plan.row_units), call.constant_weight, epilogue};
+      params.weight.row_bytes = int64_t{2} * call.shape.k;  // copies in scratch are padded, the caller's rows are not
 
       return run(direct_kernel(plan.kernel), params);
     }

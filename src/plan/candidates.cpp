@@ -85,13 +85,16 @@ class Search {
 
   void add_direct(Choice choice) {
     if (shape_.batch_invariant || choice.info().tokens != round_up(shape_.m, 8)) return;
+    // Direct needs a large L1, so it cannot overlap with other families. In a fused layer that costs more than it
+    // gains.
+    if ((shape_.prepared || shape_.output == Output::kAdded || shape_.gated) && 1.0 * shape_.n * shape_.k > 4e6) return;
     for (const int split : {1, 2, 4, 8}) {
       for (const int ways : {4, 8, 16}) {
         const bool idle_warps = split * ways > std::max(shape_.steps(), 4);
         if (idle_warps || (split > 1 && tiles(choice) * split > 2 * sms_)) continue;
         choice.split = split;
         choice.ways = ways;
-        for (choice.roomy_l1 = 0; choice.roomy_l1 < 2; ++choice.roomy_l1) add(choice);
+        add(choice);
       }
     }
   }

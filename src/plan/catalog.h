@@ -58,11 +58,6 @@ constexpr void list_kernels(Add add) {
 
   for (const Format format :
        {Format::kInt4F16, Format::kInt4Bf16, Format::kTernary, Format::kInt8, Format::kFp8, Format::kFp8Block}) {
-    if (is_decoded(format)) {
-      add({Family::kDirect, format, 16, 8, 4});
-      add({Family::kDirect, format, 32, 8, 1});
-      add({Family::kDirect, format, 32, 8, 2});
-    }
     swapped(format, {8, 16, 24, 32, 48, 64, 96, 128});
     wide(format, 128, {128, format == Format::kInt8 ? 256 : (is_promoted(format) ? 160 : 192)});
     wide(format, 256, {96, format == Format::kFp8Block ? 112 : 128});

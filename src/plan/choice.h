@@ -17,7 +17,6 @@ struct Choice {
   int share_weight = 1;  // blocks on neighbouring tokens that multicast the weight
   int crew = 1;          // swapped: warpgroups that share the epilogue of 64 rows
   int own_inbox = 0;     // swapped: partial sums have room of their own, which spares a cluster barrier
-  int roomy_l1 = 0;      // direct: L1 gets most of an SM, which keeps more loads in flight and other families out
   int stages = 0;
 
   int band = 1;       // see tile_order.h

@@ -56,7 +56,7 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
       ratio(plan.rows / 128.0), ratio(kernel.tokens / 64.0), ratio(reuse), ratio(plan.row_units * plan.share_x / 16.0),
       ratio(plan.split), flag(plan.cluster() == 2), flag(plan.cluster() > 2), flag(plan.cluster() % 3 == 0),
       flag(plan.share_x > 1), flag(plan.share_weight > 1), ratio(plan.ways), ratio(1.0 * plan.crew / plan.ways),
-      flag(plan.own_inbox != 0 || plan.roomy_l1 != 0), flag((plan.read_once & 1) != 0), flag((plan.read_once & 2) != 0),
+      flag(plan.own_inbox != 0), flag((plan.read_once & 1) != 0), flag((plan.read_once & 2) != 0),
       flag(kernel.family == Family::kDirect), flag(kernel.family == Family::kWide), flag(shape.prepared),
       flag(is_int4(shape.format)), flag(is_decoded(shape.format)), flag(is_promoted(shape.format)),
       flag(shape.format == Format::kFp8Block), flag(shape.output != Output::kPlain),

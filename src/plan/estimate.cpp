@@ -25,8 +25,10 @@ int registers_of(const KernelInfo& kernel) {
       return direct_is_light(kernel.rows, kernel.depth) ? 64 : 128;
     case Family::kSwapped: {
       const int sums = is_promoted(kernel.format) ? kernel.tokens : kernel.tokens / 2;
-      const int decoding = is_decoded(kernel.format) ? (uses_wgmma(kernel) ? 32 : 8) : 0;
-      return round_up(sums + decoding + 32, 8);
+      const int decoding = is_decoded(kernel.format) ? (uses_wgmma(kernel) ? 32 : 16) : 0;
+      const int scales = kernel.format == Format::kFp8Block && kernel.tokens > 64 ? 32 : 0;
+      const int epilogue = kernel.tokens > 16 ? 72 : 40;
+      return std::clamp(round_up(sums + decoding + scales + 28, 8), epilogue, 168);
     }
     case Family::kWide:
       return 168;
@@ -94,9 +96,9 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   const double tiles = 1.0 * plan.units * plan.cluster();
   Estimate e;
   e.resident = resident_blocks(plan, device);
-  // Clusters strand SMs, but fewer where an SM can take blocks of two clusters.
-  const int reached = device.clusters.at(plan.cluster()) * plan.cluster();
-  e.sms = std::min(usable_sms(shape, device), e.resident > 1 ? (reached + device.sms) / 2 : reached);
+  // Large clusters strand SMs. Where an SM takes several blocks, they strand no more than clusters of three do.
+  const auto reached = [&](int cluster) { return device.clusters.at(cluster) * cluster; };
+  e.sms = std::min(usable_sms(shape, device), std::max(reached(plan.cluster()), e.resident > 1 ? reached(3) : 0));
   e.load = std::ceil(tiles / e.sms);
   e.steps = std::ceil(1.0 * shape.steps() / plan.split);
   e.in_flight = steps_in_flight(plan);

@@ -33,9 +33,8 @@ Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
     const int bytes = step.activations != Activations::kUnchanged ? 1 : (fp32 ? 4 : 2);
     scratch.prepared_x = take(tokens, round_up(int64_t{shape.k}, kScaleBlock) * bytes);
   }
-  if (step.activations != Activations::kUnchanged) {
-    scratch.x_scales = take(step.activations == Activations::kFp8Block ? shape.steps() : 1, round_up(tokens, 4) * 4);
-  }
+  if (has_outer_scales(shape.format)) scratch.x_scales = take(1, round_up(tokens, 2) * 4);
+  if (shape.format == Format::kFp8Block) scratch.x_scales = take(shape.steps(), round_up(tokens, 8) * 2);
   const int64_t packed_row = round_up(int64_t{shape.k}, kPackTile) * step.x_bytes() / step.step_k;
   if (must_pack(choice, shape, false)) scratch.packed_x = take(tokens, packed_row);
   if (must_pack(choice, shape, true)) {
@@ -48,8 +47,7 @@ const char* complete_direct(Plan& plan, const Shape& shape) {
   const KernelInfo& kernel = plan.info();
   if (plan.ways < 4 || plan.ways > kDirectMaxWarps) return "direct needs 4 to 16 ways";
   if (plan.share() > 1 || plan.token_units > 1) return "direct takes one tile of tokens, and shares no operand";
-  if (shape.k % 8 != 0) return "direct needs K in whole runs of 8";
-  if (shape.k > (1 << 28) || 1.0 * shape.n * shape.k > 1e11) return "the weight is too large for direct's offsets";
+  if (shape.k % 8 != 0 || shape.k > (1 << 30)) return "direct needs K in whole runs of 8, up to 2^30";
   plan.threads = plan.ways * kWarpThreads;
   plan.shared_bytes = kHeaderBytes + plan.ways * plan.rows * kernel.tokens * 4 +
                       ceil_div(kernel.tokens / 8, plan.split) * plan.split * kPatchBytes;
@@ -143,7 +141,7 @@ int ring_step_bytes(const Shape& shape, int rows, int tokens) {
   const Geometry step = geometry(shape.format);
   int scales = 0;
   if (is_int4(shape.format)) scales = rows * std::max(shape.groups_per_step, 1) * 4;
-  if (shape.format == Format::kFp8Block) scales = tokens * 4;
+  if (shape.format == Format::kFp8Block) scales = tokens * 2;
   return round_up(rows * step.weight_bytes() + tokens * step.x_bytes() + scales, 1024);
 }
 

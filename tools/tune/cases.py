@@ -63,7 +63,7 @@ class Case(NamedTuple):
         """The epilogue, as `hotgemm.linear` takes it."""
         arguments: dict[str, Any] = {}
         if self.epilogue in ("norm", "swiglu"):
-            arguments["rms_norm"] = (x.new_ones(self.k), 1e-5)
+            arguments["rms_norm"] = (x.new_full((self.k,), self.k**-0.5), 1e-5)
         if self.epilogue in ("gelu", "swiglu"):
             arguments["activation"] = self.epilogue
         if self.epilogue == "residual":

@@ -156,7 +156,7 @@ def report(title: str, data: Data, predicted: Tensor) -> None:
     )
 
 
-def main(sweeps: list[Path], steps: Annotated[int, typer.Option(help="Of the optimizer.")] = 1500) -> None:
+def main(sweeps: list[Path], steps: Annotated[int, typer.Option(help="Of the optimizer.")] = 2000) -> None:
     data = load(sweeps)
     held_back = data.where(data.held_back)
     report("the estimate alone", data, (data.staging + data.product).log())

@@ -25,8 +25,8 @@ HOTGEMM_DEVICE T kept(T value) {
 HOTGEMM_DEVICE const uint8_t* kept(const uint8_t* pointer) {
   const auto address = reinterpret_cast<uint64_t>(pointer);
   const uint64_t high = kept(static_cast<uint32_t>(address >> 32));
-  return reinterpret_cast<const uint8_t*>(high << 32 |
-                                          kept(static_cast<uint32_t>(address)));  // NOLINT(performance-no-int-to-ptr)
+  const uint64_t low = kept(static_cast<uint32_t>(address));
+  return reinterpret_cast<const uint8_t*>(high << 32 | low);  // NOLINT(performance-no-int-to-ptr)
 }
 
 template <int kRowBytes = kSlabRowBytes>
