@@ -77,8 +77,41 @@ HOTGEMM_DEVICE void load_tiles(Ring& ring, const Stream& stream, const CUtensorM
   });
 }
 
+// A narrow tile's x goes by cp.async, from a whole warp. An SM's TMA works through one queue, where these few bytes,
+// which everything waits for, would stand behind all the weights that this kernel and the next have asked for.
+template <int kTokens>
+HOTGEMM_DEVICE void copy_narrow_x(const SwappedParams& p, Ring ring, const Tile& tile, StepRange steps) {
+  const int tokens = p.epilogue.tokens - tile.token;
+  const int byte = 16 * lane_index();
+  const uint8_t* first_row = p.x.row(tile.batch, tile.token);
+  const auto whole_steps = static_cast<int>(p.x.row_bytes / kNarrowTokenBytes);
+  const auto copy_step = [&](int64_t offset, int bytes) {
+    const SharedAddress to = ring.stage() + p.feed.streams[kXStream].offset;
+    const uint8_t* from = first_row + offset;
+    ring.wait_until_empty();
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token, from += p.x.row_stride) {
+      if (token < tokens) ptx::copy_async(to + narrow_x_offset(token, byte), from, bytes);
+    }
+    ptx::copy_arrive(ring.full());
+    ring.advance();
+  };
+
+  ptx::wait_for_previous_grid();
+#pragma unroll 1
+  for (int step = steps.begin; step < lesser(steps.end, whole_steps); ++step) {
+    copy_step(int64_t{step} * kNarrowTokenBytes + byte, 16);
+  }
+  if (steps.end > whole_steps) {
+    const int bytes = lesser(greater(static_cast<int>(p.x.row_bytes % kNarrowTokenBytes) - byte, 0), 16);
+    copy_step(int64_t{whole_steps} * kNarrowTokenBytes + (bytes > 0 ? byte : 0), bytes);
+  }
+  ptx::copy_commit();
+  ptx::copy_wait<0>();
+}
+
 // One thread of each loader warp calls it.
-template <Format kFormat, class Params, class ForEachTile>
+template <Format kFormat, int kTokens, class Params, class ForEachTile>
 HOTGEMM_DEVICE void run_loader(int loader, const Params& p, Ring ring, const Sharers& sharers, StepRange steps,
                                ForEachTile for_each_tile) {
   const auto run = [&](StreamIndex index, auto usual_boxes) {
@@ -93,9 +126,9 @@ HOTGEMM_DEVICE void run_loader(int loader, const Params& p, Ring ring, const Sha
   };
   if (loader == kWeightStream) {
     run(kWeightStream, std::integral_constant<int, geometry(kFormat).weight_slabs>{});
-  } else if (!has_inner_scales(kFormat) || loader == kXStream) {
+  } else if (!is_narrow(kFormat, kTokens) && (!has_inner_scales(kFormat) || loader == kXStream)) {
     run(kXStream, std::integral_constant<int, geometry(kFormat).x_slabs>{});
-  } else {
+  } else if (has_inner_scales(kFormat)) {
     run(kScaleStream, std::integral_constant<int, 1>{});
   }
   if (sharers.count > 1) ring.drain();

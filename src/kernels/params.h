@@ -51,6 +51,17 @@ struct InnerScales {
   int groups_per_step;  // int4: 1, 2 or 4, or 0 for one group a row
 };
 
+// An operand that threads read for themselves. Strides are in bytes.
+struct Operand {
+  const uint8_t* data;
+  int64_t batch_stride, row_stride, column_stride, row_bytes;
+  bool regular;  // rows are contiguous, and aligned to 16 bytes
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR const uint8_t* row(int batch, int index) const {
+    return data + batch * batch_stride + index * row_stride;
+  }
+};
+
 // How one loader warp walks its tensor map. Each step takes `boxes` boxes, which lie side by side in the innermost
 // dimension.
 struct Stream {
@@ -72,6 +83,7 @@ struct Feed {
   int share;  // blocks that multicast to each other
   Stream streams[kStreams];
   InnerScales scales;
+  int hack;
 };
 
 // Blocks of a cluster are numbered member * split + slice: members share an operand, and slices divide K.
@@ -81,6 +93,7 @@ struct SwappedParams {
   int inbox_offset;  // from the start of the ring; 0 means that the inbox reuses it
   TileOrder order;
   Feed feed;
+  Operand x;  // a narrow tile reads it without a tensor map
   Epilogue epilogue;
   CUtensorMap maps[kStreams];
 };
@@ -93,17 +106,6 @@ struct WideParams {
   Epilogue epilogue;
   CUtensorMap maps[kStreams];
   CUtensorMap out_map;
-};
-
-// An operand that threads read for themselves. Strides are in bytes.
-struct Operand {
-  const uint8_t* data;
-  int64_t batch_stride, row_stride, column_stride, row_bytes;
-  bool regular;  // rows are contiguous, and aligned to 16 bytes
-
-  [[nodiscard]] HOTGEMM_CONSTEXPR const uint8_t* row(int batch, int index) const {
-    return data + batch * batch_stride + index * row_stride;
-  }
 };
 
 struct DirectParams {

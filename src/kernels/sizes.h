@@ -41,13 +41,28 @@ HOTGEMM_CONSTEXPR bool outbox_takes(Output output, Format format, int rows, int 
   return output == Output::kPlain;
 }
 
-// A wgmma takes 32 clocks however narrow it is, which is too slow for a stream of 4-bit or 2-bit weights.
-HOTGEMM_CONSTEXPR bool multiplies_by_warps(Format format, int tokens) { return is_decoded(format) && tokens <= 24; }
+// A wgmma takes 32 clocks however few its tokens, which is too slow for a stream of 4-bit or 2-bit weights. Such tiles
+// have their own way to multiply (narrow_steps.cuh) and to load x (loader.cuh).
+HOTGEMM_CONSTEXPR bool is_narrow(Format format, int tokens) { return is_decoded(format) && tokens <= 24; }
+
+// Few enough that blocks of two products fit on an SM together.
+HOTGEMM_CONSTEXPR int narrow_registers(int tokens) { return tokens <= 16 ? 48 + 2 * tokens : 128; }
+
+// The step of a ring. A narrow tile's is twice the format's, so that it takes whole 128-byte lines of the weight.
+HOTGEMM_CONSTEXPR Geometry ring_geometry(Format format, int tokens) {
+  const Geometry step = geometry(format);
+  return is_narrow(format, tokens) ? Geometry{2 * step.step_k, 1, 128, 4, step.activations} : step;
+}
+
+// A narrow tile's x lies token after token, with a slab's swizzle in each 128 bytes.
+constexpr int kNarrowTokenBytes = 512;
+HOTGEMM_CONSTEXPR int narrow_x_offset(int token, int byte) { return token * kNarrowTokenBytes + (byte ^ token % 8 * 16); }
 
 HOTGEMM_CONSTEXPR int loader_warps(Format format) { return has_inner_scales(format) ? 3 : 2; }
 
 // The most consumer warpgroups that a swapped kernel has registers for. A scheduler has 512 for a lane of its warps.
 HOTGEMM_CONSTEXPR int swapped_max_groups(Format format, int tokens) {
+  if (is_narrow(format, tokens)) return lesser(512 / narrow_registers(tokens) - 1, 4);
   const int factors = format == Format::kFp8Block && tokens > 64 ? 16 : 0;
   const int registers = (is_promoted(format) ? tokens : tokens / 2) + (is_decoded(format) ? 64 : 32) + factors;
   return lesser(greater(512 / round_up(registers, 8) - 1, 2), 4);

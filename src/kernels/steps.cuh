@@ -8,22 +8,10 @@
 #include <hotgemm/tile/sums.cuh>
 
 #include "kernels/formats.cuh"
-#include "kernels/params.h"
-#include "kernels/sizes.h"
+#include "kernels/narrow_steps.cuh"
+#include "kernels/seat.cuh"
 
 namespace hotgemm {
-
-// A warpgroup's place in a tile. Its stack s starts at row + s * kStackRows.
-struct Seat {
-  const Feed& feed;
-  Rows rows;
-  int row, tile_rows;
-
-  [[nodiscard]] HOTGEMM_DEVICE int warp_row() const {
-    return row + ptx::thread_index() % kWarpgroupThreads / kWarpThreads * 16;
-  }
-  [[nodiscard]] HOTGEMM_DEVICE int lane_row() const { return warp_row() + lane_index() / 4; }  // the upper of its two
-};
 
 template <class T, Major kWeight = Major::kK, Major kX = Major::kK, class S>
 HOTGEMM_DEVICE void multiply_slabs(S& sums, SharedAddress weight, SharedAddress x, bool accumulate) {
@@ -84,8 +72,7 @@ class DecodedSteps {
   explicit HOTGEMM_DEVICE DecodedSteps(const Seat& seat)
       : seat_(seat),
         codes_(kept(Slab<kRowBytes>{0}.fragment_address(seat.warp_row(), 0))),
-        x_(kept(Slab<>{0}.at(lane_index() % 8, lane_index() / 8 * 16))),
-        entries_{kept(entry_offset(seat.lane_row())), kept(entry_offset(seat.lane_row() + 8))} {}
+        entries_{kept(seat.entry_offset(seat.lane_row())), kept(seat.entry_offset(seat.lane_row() + 8))} {}
   HOTGEMM_DEVICE void start(const Tile& /*tile*/, int /*step*/) {}
 
   // The variant says whether a step holds more than one of int4's groups.
@@ -99,19 +86,8 @@ class DecodedSteps {
 
   template <bool kSmallGroups>
   HOTGEMM_DEVICE void multiply(std::bool_constant<kSmallGroups> /*variant*/, SharedAddress stage, int /*next_step*/) {
-    if constexpr (is_int4(kFormat) && kByWarps && !kSmallGroups) {
-      // Decoding bounds a narrow tile, and its few sums are cheaper to scale than the weights are.
-      Sums<float, kTokens> group = {};
-      Int4<Operand, false> codecs[2];
-      multiply_stack<false>(group, codecs, stage, 0);
-      sums[0].for_each([&](float& sum, int i, int e) { sum = fmaf(group.octets[i][e], codecs[e / 2].scale(), sum); });
-    } else {
 #pragma unroll
-      for (int s = 0; s < kStack; ++s) {
-        Codec<kFormat> codecs[2];
-        multiply_stack<kSmallGroups>(sums[s], codecs, stage, s);
-      }
-    }
+    for (int s = 0; s < kStack; ++s) multiply_stack<kSmallGroups>(stage, s);
   }
 
   Sums<SumOf<Operand>, kTokens> sums[kStack];
@@ -119,16 +95,15 @@ class DecodedSteps {
  private:
   static constexpr int kRowBytes = geometry(kFormat).weight_row_bytes;
   static constexpr int kXSlabBytes = kTokens * kSlabRowBytes;
-  static constexpr bool kByWarps = multiplies_by_warps(kFormat, kTokens);
 
   // The second half of a step is decoded while the first is multiplied.
-  template <bool kSmallGroups, class C>
-  HOTGEMM_DEVICE void multiply_stack(Sums<SumOf<Operand>, kTokens>& into, C (&codecs)[2], SharedAddress stage,
-                                     int s) const {
+  template <bool kSmallGroups>
+  HOTGEMM_DEVICE void multiply_stack(SharedAddress stage, int s) {
     const SharedAddress x = stage + seat_.tile_rows * kRowBytes;
     const SharedAddress codes = stage + s * kStackRows * kRowBytes;
     const uint4 words[2] = {ptx::load_matrices<false>(codes + codes_),
                             ptx::load_matrices<false>(codes + (codes_ ^ 32))};
+    Codec<kFormat> codecs[2];
     uint4 fragments[2][kMmasPerSlab];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -136,55 +111,30 @@ class DecodedSteps {
       decode_fragments(fragments[half], codecs, words[half].x, words[half].y);
       if (kSmallGroups) read_group(codecs, x, s, 2 * half + 1);
       decode_fragments(fragments[half] + 2, codecs, words[half].z, words[half].w);
-      multiply_fragments(into, fragments[half], x + half * kXSlabBytes);
-    }
-    if constexpr (!kByWarps) {
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-    }
-  }
-
-  HOTGEMM_DEVICE void multiply_fragments(Sums<SumOf<Operand>, kTokens>& into, const uint4 (&a)[kMmasPerSlab],
-                                         SharedAddress x) const {
-    if constexpr (kByWarps) {
-#pragma unroll
-      for (int i = 0; i < kMmasPerSlab; i += 2) {
-#pragma unroll
-        for (int octet = 0; octet < kTokens / 8; ++octet) {
-          const uint4 b = ptx::load_matrices<false>(x + 8 * octet * kSlabRowBytes + (x_ ^ i * kMmaBytes));
-          ptx::mma<Operand>(into.octets[octet], a[i], {b.x, b.y});
-          ptx::mma<Operand>(into.octets[octet], a[i + 1], {b.z, b.w});
-        }
-      }
-    } else {
-      const Descriptor<> b(x);
+      const Descriptor<> b(x + half * kXSlabBytes);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kMmasPerSlab; ++i) ptx::wgmma<Operand>(into.octets, a[i], b[i], true);
+      for (int i = 0; i < kMmasPerSlab; ++i) ptx::wgmma<Operand>(sums[s].octets, fragments[half][i], b[i], true);
     }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
   }
 
-  // An int4 step's scales follow x, as [half of the weight, if gated][group][row].
-  [[nodiscard]] HOTGEMM_DEVICE int entry_offset(int row) const {
-    return seat_.rows.half_of(row) * seat_.feed.streams[kScaleStream].box_bytes + 4 * seat_.rows.in_half(row);
-  }
-
-  template <class C>
-  HOTGEMM_DEVICE void read_group(C (&codecs)[2], SharedAddress x, int s, int quarter) const {
+  HOTGEMM_DEVICE void read_group(Codec<kFormat> (&codecs)[2], SharedAddress x, int s, int quarter) const {
     if constexpr (is_int4(kFormat)) {
       const int group = quarter * seat_.feed.scales.groups_per_step >> 2;
-      const SharedAddress entries = x + 2 * kXSlabBytes + group * seat_.tile_rows * (seat_.rows.gated ? 2 : 4);
+      const SharedAddress entries = x + 2 * kXSlabBytes + seat_.group_offset(group);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int offset = s == 0 ? 0 : entry_offset(kStackRows);
-        codecs[i] = C(ptx::load_shared<uint32_t>(entries + offset + entries_[i]));
+        const int offset = s == 0 ? 0 : seat_.entry_offset(kStackRows);
+        codecs[i] = Codec<kFormat>(ptx::load_shared<uint32_t>(entries + offset + entries_[i]));
       }
     }
   }
 
   const Seat seat_;
   // Where this lane reads each of them.
-  const uint32_t codes_, x_;
+  const uint32_t codes_;
   const int entries_[2];
 };
 
@@ -290,8 +240,10 @@ class PromotedSteps {
 };
 
 template <Format kFormat, int kStack, int kTokens>
-using StepsOf = std::conditional_t<is_decoded(kFormat), DecodedSteps<kFormat, kStack, kTokens>,
-                                   std::conditional_t<is_promoted(kFormat), PromotedSteps<kFormat, kStack, kTokens>,
-                                                      PlainSteps<kFormat, kStack, kTokens>>>;
+using StepsOf = std::conditional_t<
+    is_decoded(kFormat),
+    std::conditional_t<is_narrow(kFormat, kTokens), NarrowSteps<kFormat, kTokens>, DecodedSteps<kFormat, kStack, kTokens>>,
+    std::conditional_t<is_promoted(kFormat), PromotedSteps<kFormat, kStack, kTokens>,
+                       PlainSteps<kFormat, kStack, kTokens>>>;
 
 }  // namespace hotgemm

@@ -12,6 +12,8 @@
 namespace hotgemm {
 
 HOTGEMM_CONSTEXPR int swapped_max_threads(Format format, int tokens) {
+  // The compiler spends all the registers that this bound leaves it.
+  if (is_narrow(format, tokens)) return 512 / narrow_registers(tokens) * kWarpgroupThreads;
   return swapped_max_groups(format, tokens) * kWarpgroupThreads + loader_warps(format) * kWarpThreads;
 }
 
@@ -19,10 +21,12 @@ template <Format kFormat, int kTokens>
 __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
     swapped(const __grid_constant__ SwappedParams p) {
   constexpr int kLoaders = loader_warps(kFormat);
+  constexpr bool kNarrow = is_narrow(kFormat, kTokens);
   const int warp = warp_index();
   const int crew_warps = ptx::block_threads() / kWarpThreads - kLoaders;
   const int loader = warp - crew_warps;
-  if (loader >= 0 && ptx::elect_one()) ptx::prefetch_tensor_map(p.maps[loader]);
+  const bool copies_x = kNarrow && loader == kXStream;
+  if (loader >= 0 && !copies_x && ptx::elect_one()) ptx::prefetch_tensor_map(p.maps[loader]);
 
   const Divisor::Result unit = p.cluster.divide(ptx::block_index());
   const auto [member, slice] = p.split.divide(unit.remainder);
@@ -42,13 +46,19 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const bool inbox_reuses_ring = p.inbox_offset == 0;
 
   if (split && loader == 1 && ptx::elect_one()) inbox.open(4 * row_groups * p.ways);
-  const Ring ring = open_ring(p.feed, kLoaders, 4 * row_groups);
-  ptx::let_next_grid_start();
+  const Ring ring = open_ring(p.feed, kNarrow ? kLoaders - 1 + kWarpThreads : kLoaders, 4 * row_groups);
+  const int late = p.feed.hack >> 2 & 3;
+  if (late == 0) ptx::let_next_grid_start();
   // Sums may be sent once all have arrived here. Where the inbox is the ring, the crews arrive when they have left it.
   if (split && (loader >= 0 || !inbox_reuses_ring)) ptx::cluster_arrive();
 
   if (loader >= 0) {
-    if (ptx::elect_one()) run_loader<kFormat>(loader, p, ring, sharers, steps, [&](auto f) { f(tile); });
+    if (copies_x) {
+      copy_narrow_x<kTokens>(p, ring, tile, steps);
+    } else if (ptx::elect_one()) {
+      run_loader<kFormat, kTokens>(loader, p, ring, sharers, steps, [&](auto f) { f(tile); });
+    }
+    if (late == 2 && loader == kXStream) { ptx::sync_warp(); ptx::let_next_grid_start(); }
     ptx::sync_warp();
     if (split) ptx::cluster_wait();
     return;
@@ -58,8 +68,9 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const int row = group * kGroupRows;
   const bool multiplies = hand < p.ways;
   const Patches patches = inbox.share_of(group, hand, p.crew, tile.token);
-  WarpgroupProduct<kFormat, 1, kTokens> product({p.feed, p.epilogue.rows, row, row_groups * kGroupRows}, sharers);
+  WarpgroupProduct<kFormat, 1, kTokens> product({p.feed, p.epilogue.rows, row, row_groups * kGroupRows, p.epilogue.tokens - tile.token}, sharers);
   ptx::wait_for_previous_grid();
+  if (late == 1) ptx::let_next_grid_start();
   const Finisher<kFormat, kTokens <= 16 ? 1 : 4> finisher(p.epilogue, tile.batch, tile.row + row);
 
   const auto wait_for_inbox_space = [&] {
@@ -73,6 +84,7 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   if (multiplies) {
     Ring turns = ring.every(p.ways, hand);
     product.run(turns, tile, {steps.begin + hand, ptx::warp_uniform(steps.end)}, p.ways, [] {});
+    if (late == 3) ptx::let_next_grid_start();
     wait_for_inbox_space();
     inbox.send<kTokens / 8>(row + warp % 4 * 16, hand, [&](int octet) { return product.sums(0, octet); });
   } else {

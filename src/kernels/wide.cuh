@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide(const __grid_constant__ 
 
   if (loader >= 0) {
     ptx::shrink_registers<24>();
-    if (loads && ptx::elect_one()) run_loader<kFormat>(loader, p, ring, sharers, steps, for_each_tile);
+    if (loads && ptx::elect_one()) run_loader<kFormat, kTokens>(loader, p, ring, sharers, steps, for_each_tile);
     return;
   }
 
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide(const __grid_constant__ 
   const int row = group * kGroupRows;
   const SharedAddress staging =
       ptx::shared_base() + kHeaderBytes + p.feed.stages * p.feed.step_bytes + group * kStagingBytes;
-  WarpgroupProduct<kFormat, kStack, kTokens> product({p.feed, p.epilogue.rows, row, kRows}, sharers);
+  WarpgroupProduct<kFormat, kStack, kTokens> product({p.feed, p.epilogue.rows, row, kRows, kTokens}, sharers);
   ptx::wait_for_previous_grid();
 
   if constexpr (is_16_bit(kFormat) || is_quantized(kFormat)) {

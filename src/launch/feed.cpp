@@ -39,14 +39,14 @@ driver::TensorLayout tensor(CUtensorMapDataType type, const void* data, std::arr
 
 Source operand_source(const Call& call, const Operand& operand, bool is_weight) {
   const Shape& shape = call.shape;
-  const Geometry step = geometry(shape.format);
+  const Geometry step = call.plan.step();
   const auto [type, element_bytes] = element_type(shape.format, is_weight);
   const int rows = is_weight ? shape.n : shape.m;
   const int tile_rows = is_weight ? call.plan.rows : call.plan.info().tokens;
 
   Source source{};
   Stream& stream = source.stream;
-  stream.offset = is_weight ? 0 : call.plan.rows * step.weight_bytes();
+  stream.offset = is_weight ? 0 : step_layout(call.plan, shape).x_offset;
   stream.follows_tokens = !is_weight;
   stream.batched = operand.batch_stride != 0;
   stream.multicast = (is_weight ? call.plan.share_weight : call.plan.share_x) > 1;
@@ -94,17 +94,17 @@ Source operand_source(const Call& call, const Operand& operand, bool is_weight) 
 // int4's [group][row] for the weight, in one box for each half of a gated one, or fp8's [step][token] for x.
 Source scale_source(const Call& call, const InnerScales& scales) {
   const Shape& shape = call.shape;
-  const Geometry step = geometry(shape.format);
+  const StepLayout step = step_layout(call.plan, shape);
   const int tokens = call.plan.info().tokens;
   const bool of_weight = is_int4(shape.format);
 
   Source source{};
   Stream& stream = source.stream;
-  stream.offset = call.plan.rows * step.weight_bytes() + tokens * step.x_bytes();
+  stream.offset = step.scales_offset;
   stream.follows_tokens = !of_weight;
   stream.halved = of_weight && shape.gated;
   stream.read_once = of_weight && (call.plan.read_once & 1) != 0;
-  stream.middle_step = of_weight ? scales.groups_per_step : 1;
+  stream.middle_step = of_weight ? step.groups : 1;
   stream.boxes = stream.halved ? 2 : 1;
   stream.box_distance = shape.n / 2;
   const std::array<int, 3> box{of_weight ? call.plan.rows / stream.boxes : tokens, std::max(stream.middle_step, 1), 1};
@@ -112,7 +112,7 @@ Source scale_source(const Call& call, const InnerScales& scales) {
   stream.landing_bytes = stream.boxes * stream.box_bytes;
   source.tensor = tensor(of_weight ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
                          of_weight ? scales.weight : scales.x,
-                         {of_weight ? shape.n : shape.m, std::max(shape.steps() * stream.middle_step, 1), 1},
+                         {of_weight ? shape.n : shape.m, std::max(shape.steps() * (of_weight ? shape.groups_per_step : 1), 1), 1},
                          {of_weight ? int64_t{4} * scales.weight_pitch : int64_t{2} * scales.x_pitch, 0}, box,
                          CU_TENSOR_MAP_SWIZZLE_NONE);
   return source;
@@ -122,17 +122,16 @@ Source scale_source(const Call& call, const InnerScales& scales) {
 
 Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[kStreams]) {
   const Plan& plan = call.plan;
-  Feed feed{call.shape.steps(), plan.stages, plan.step_bytes, plan.share(), {}, operands.inner_scales};
+  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes, plan.share(), {}, operands.inner_scales, plan.hack};
   const auto add = [&](StreamIndex index, Source source) {
     source.stream.constant = call.constant_weight && !source.stream.follows_tokens;
     for (int i = 0; i < plan.share(); ++i) source.stream.ranks |= 1 << i * plan.split;
     feed.streams[index] = source.stream;
-
-    maps[index] = driver::tensor_map(source.tensor);
+    if (index != kXStream || !plan.narrow()) maps[index] = driver::tensor_map(source.tensor);
   };
   Source weight = operand_source(call, operands.weight, true);
   // A wide ring reaches only a few steps along each row, too few for DRAM to see long runs.
-  if (plan.info().family == Family::kWide && weight.stream.read_once)
+  if ((plan.info().family == Family::kWide && weight.stream.read_once) || plan.hack & 2)
     weight.tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   add(kWeightStream, weight);
   add(kXStream, operand_source(call, operands.x, false));

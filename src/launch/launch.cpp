@@ -77,6 +77,7 @@ void launch(const Call& call) {
                            plan.inbox_offset,
                            order,
                            {},
+                           operands.x,
                            epilogue,
                            {}};
       params.feed = make_feed(call, operands, params.maps);

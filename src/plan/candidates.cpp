@@ -35,7 +35,7 @@ class Search {
 
   // mma.sync need not round as wgmma does.
   [[nodiscard]] bool keeps_invariance(const KernelInfo& kernel) const {
-    return !shape_.batch_invariant || !is_int4(kernel.format) || !multiplies_by_warps(kernel.format, kernel.tokens);
+    return !shape_.batch_invariant || !is_int4(kernel.format) || !is_narrow(kernel.format, kernel.tokens);
   }
 
   // Widths that read an MN-major x in place are always kept.
@@ -122,14 +122,14 @@ class Search {
       return choice.split == invariant_split() && (one_pass || blocks <= 4 * sms_ || choice.info().tokens >= 64);
     }
     return one_pass ||
-           (blocks <= (token_tiles(choice) == 1 ? 4 : 2) * sms_ && 2 * choice.split <= std::max(shape_.steps(), 2));
+           (blocks <= (token_tiles(choice) == 1 ? 4 : 2) * sms_ && 2 * choice.split <= std::max(choice.steps(shape_.k), 2));
   }
 
   // A ring that takes a half or a third of an SM leaves room for other blocks, or for the next kernel's.
   void add_rings(Choice choice) {
-    const int step_bytes = ring_step_bytes(shape_, choice.rows, choice.info().tokens);
+    const int step_bytes = step_layout(choice, shape_).bytes;
     const int needed =
-        std::clamp(round_up(ceil_div(shape_.steps(), choice.split), choice.ways), 2 * choice.ways, kMaxStages);
+        std::clamp(round_up(ceil_div(choice.steps(shape_.k), choice.split), choice.ways), 2 * choice.ways, kMaxStages);
     choice.own_inbox = inbox_bytes(choice) <= 16 * 1024 ? 1 : 0;
     int previous_stages = 0;
     const int whole = device_.shared_bytes - (shape_.prepared ? 2048 : 0);  // with room for the next product's x
@@ -156,7 +156,7 @@ class Search {
   void add_wide(Choice choice) {
     if (shape_.batch_invariant && invariant_split() > 1) return;
     const int room = device_.shared_bytes - kHeaderBytes - kWideGroups * kStagingBytes;
-    choice.stages = room / ring_step_bytes(shape_, choice.rows, choice.info().tokens);
+    choice.stages = room / step_layout(choice, shape_).bytes;
     for_each_sharing(choice, [&](const Choice& shared) { add(shared); });
   }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "kernels/sizes.h"
 #include "plan/catalog.h"
 
 namespace hotgemm {
@@ -18,12 +19,15 @@ struct Choice {
   int crew = 1;          // swapped: warpgroups that share the epilogue of 64 rows
   int own_inbox = 0;     // swapped: partial sums have room of their own, which spares a cluster barrier
   int stages = 0;
-
+  int hack = 0;
   int band = 1;       // see tile_order.h
   int read_once = 0;  // which operands leave L2 first: 1 for the weight, plus 2 for x
   int gather = 0;     // portable: read an operand where it is, however it lies, rather than pack it
 
   [[nodiscard]] const KernelInfo& info() const { return kCatalog[kernel]; }
+  [[nodiscard]] bool narrow() const { return info().family == Family::kSwapped && is_narrow(info().format, info().tokens); }
+  [[nodiscard]] Geometry step() const { return narrow() ? ring_geometry(info().format, info().tokens) : geometry(info().format); }
+  [[nodiscard]] int steps(int k) const { return ceil_div(k, step().step_k); }
   [[nodiscard]] int share() const { return share_x * share_weight; }
   [[nodiscard]] int cluster() const { return split * share(); }
 };

@@ -16,7 +16,7 @@ constexpr double kShortestWgmma = 32;  // clocks
 
 bool uses_wgmma(const KernelInfo& kernel) {
   return kernel.family == Family::kWide ||
-         (kernel.family == Family::kSwapped && !multiplies_by_warps(kernel.format, kernel.tokens));
+         (kernel.family == Family::kSwapped && !is_narrow(kernel.format, kernel.tokens));
 }
 
 int registers_of(const KernelInfo& kernel) {
@@ -24,8 +24,11 @@ int registers_of(const KernelInfo& kernel) {
     case Family::kDirect:
       return direct_is_light(kernel.rows, kernel.depth) ? 64 : 128;
     case Family::kSwapped: {
+      if (is_narrow(kernel.format, kernel.tokens)) {
+        return is_int4(kernel.format) ? narrow_registers(kernel.tokens) : 40 + kernel.tokens + kernel.tokens / 24 * 8;
+      }
       const int sums = is_promoted(kernel.format) ? kernel.tokens : kernel.tokens / 2;
-      const int decoding = is_decoded(kernel.format) ? (uses_wgmma(kernel) ? 32 : 16) : 0;
+      const int decoding = is_decoded(kernel.format) ? 32 : 0;
       const int scales = kernel.format == Format::kFp8Block && kernel.tokens > 64 ? 32 : 0;
       const int epilogue = kernel.tokens > 16 ? 72 : 40;
       return std::clamp(round_up(sums + decoding + scales + 28, 8), epilogue, 168);
@@ -50,7 +53,8 @@ double clocks_per_group(const KernelInfo& kernel) {
   const double decoding = is_int4(kernel.format) ? 150 : (is_decoded(kernel.format) ? 80 : 0);
   if (uses_wgmma(kernel)) return mmas * std::max(kernel.tokens / 2.0, kShortestWgmma) + 0.2 * decoding;
   const bool widened = kernel.format == Format::kFp8 || kernel.format == Format::kFp8Block;
-  return decoding + mmas * kernel.tokens * (widened ? 2.2 : 0.9);
+  const double clocks = decoding + mmas * kernel.tokens * (widened ? 2.2 : 0.9);
+  return kernel.family == Family::kSwapped ? 2 * clocks : clocks;  // see ring_geometry
 }
 
 // The clocks that pass for one warpgroup between a step's last multiplication and the next step's first.
@@ -92,7 +96,8 @@ const char* Estimate::tightest_limit() const {
 
 Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   const KernelInfo& kernel = plan.info();
-  const Geometry step = geometry(shape.format);
+  const Geometry step = plan.step();
+  const int steps = plan.steps(shape.k);
   const double tiles = 1.0 * plan.units * plan.cluster();
   Estimate e;
   e.resident = resident_blocks(plan, device);
@@ -100,7 +105,7 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   const auto reached = [&](int cluster) { return device.clusters.at(cluster) * cluster; };
   e.sms = std::min(usable_sms(shape, device), std::max(reached(plan.cluster()), e.resident > 1 ? reached(3) : 0));
   e.load = std::ceil(tiles / e.sms);
-  e.steps = std::ceil(1.0 * shape.steps() / plan.split);
+  e.steps = std::ceil(1.0 * steps / plan.split);
   e.in_flight = steps_in_flight(plan);
 
   const double waves = std::ceil(e.load / e.resident);
@@ -116,7 +121,7 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   e.limits[kTensorCores] = e.load * e.steps * (groups * clocks_per_group(kernel) + gathering) / kClocksPerUs;
   e.limits[kIntake] = e.load * e.steps * (weight + x) / kIntakeBytesPerClock / kClocksPerUs;
   e.limits[kL2] = tiles * e.steps * (weight / plan.share_weight + x / plan.share_x) / kL2BytesPerClock / kClocksPerUs;
-  e.limits[kDram] = (shape.steps() * (all_weights + all_x) + 1.0 * shape.batch * shape.m * shape.n) / dram_rate;
+  e.limits[kDram] = (steps * (all_weights + all_x) + 1.0 * shape.batch * shape.m * shape.n) / dram_rate;
   e.limits[kLatency] = waves * e.steps / e.in_flight * kLoadLatencyUs;
   if (kernel.family != Family::kPortable) {
     const double clocks = stacks * (clocks_per_group(kernel) + pause_between_steps(kernel));

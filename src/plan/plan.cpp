@@ -62,7 +62,8 @@ const char* complete_swapped(Plan& plan, const Shape& shape) {
   if (plan.crew == 3 || plan.crew % plan.ways != 0) return "the crew must be 1, 2 or 4, and a multiple of the ways";
   if (plan.stages % plan.ways != 0 || plan.stages < 2 * plan.ways)
     return "each way needs two stages or more, all alike";
-  if (plan.split * plan.ways > shape.steps()) return "K is too short for the ways";
+  if (plan.split * plan.ways > plan.steps(shape.k)) return "K is too short for the ways";
+  if (plan.narrow() && plan.share() > 1) return "a narrow tile shares no operand";
   plan.threads = groups * kWarpgroupThreads + loader_warps(shape.format) * kWarpThreads;
   const int ring = plan.stages * plan.step_bytes;
   const int inbox = inbox_bytes(plan);
@@ -110,7 +111,7 @@ const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
   if (blocks > INT_MAX / 2) return "there are too many tiles";
   plan.blocks = static_cast<int>(blocks);
   plan.units = plan.blocks / plan.cluster();
-  if (has_ring) plan.step_bytes = ring_step_bytes(shape, plan.rows, kernel.tokens);
+  if (has_ring) plan.step_bytes = step_layout(plan, shape).bytes;
 
   const char* flaw = kernel.family == Family::kDirect    ? complete_direct(plan, shape)
                      : kernel.family == Family::kSwapped ? complete_swapped(plan, shape)
@@ -137,12 +138,16 @@ bool suits_hopper_kernels(const Shape& shape, const Device& device) {
   return device.is_hopper() && !shape.portable && shape.k > 0 && !(shape.gated && awkward_gate);
 }
 
-int ring_step_bytes(const Shape& shape, int rows, int tokens) {
-  const Geometry step = geometry(shape.format);
-  int scales = 0;
-  if (is_int4(shape.format)) scales = rows * std::max(shape.groups_per_step, 1) * 4;
-  if (shape.format == Format::kFp8Block) scales = tokens * 2;
-  return round_up(rows * step.weight_bytes() + tokens * step.x_bytes() + scales, 1024);
+StepLayout step_layout(const Choice& choice, const Shape& shape) {
+  const Geometry step = choice.step();
+  const int tokens = choice.narrow() ? std::min(choice.info().tokens, shape.m) : choice.info().tokens;
+  const int x_offset = choice.rows * step.weight_bytes();
+  const int scales_offset = x_offset + tokens * step.x_bytes();
+  const int groups = shape.groups_per_step * step.step_k / geometry(shape.format).step_k;
+  int scale_bytes = 0;
+  if (is_int4(shape.format)) scale_bytes = choice.rows * std::max(groups, 1) * 4;
+  if (shape.format == Format::kFp8Block) scale_bytes = tokens * 2;
+  return {x_offset, scales_offset, groups, round_up(scales_offset + scale_bytes, 1024)};
 }
 
 int inbox_bytes(const Choice& choice) {

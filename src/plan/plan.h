@@ -33,8 +33,14 @@ struct Plan : Choice {
 
 Plan complete(const Choice& choice, const Shape& shape, const Device& device);
 
-// The shared memory that a step of the swapped or wide family takes, and that the swapped family's inbox does.
-int ring_step_bytes(const Shape& shape, int rows, int tokens);
+// A stage of the swapped or wide family holds the weight's part of a step, then x's, then any inner scales.
+struct StepLayout {
+  int x_offset, scales_offset;
+  int groups;  // of int4's scales, or 0 for one group a row
+  int bytes;
+};
+
+StepLayout step_layout(const Choice& choice, const Shape& shape);
 int inbox_bytes(const Choice& choice);
 
 // Whether the families that use TMA can take this shape at all.

@@ -17,6 +17,16 @@ std::byte* written_by(const Thread& thread, Place place, size_t bytes, size_t al
   return data;
 }
 
+// Lets a thread's first `count` copies land.
+void land_copies(Thread& thread, size_t count) {
+  for (size_t& finished = thread.copy_groups.finished; finished < count; ++finished) {
+    const Copy& copy = thread.copies[finished];
+    std::byte* to = written_by(thread, {*thread.block, copy.to & kOffsetMask}, kChunkBytes, kChunkBytes);
+    std::fill_n(to, kChunkBytes, std::byte{0});
+    std::copy_n(static_cast<const std::byte*>(copy.from), copy.bytes, to);
+  }
+}
+
 // One lane's operands of ldmatrix or stmatrix.
 struct MatrixLane {
   SharedAddress row;
@@ -111,16 +121,7 @@ void store_global(void* to, const void* value, size_t bytes, size_t alignment) {
   std::memcpy(to, value, bytes);
 }
 
-void copy_wait(int pending) {
-  Thread& thread = this_thread();
-  CommitGroups& groups = thread.copy_groups;
-  for (; groups.finished < groups.due(pending); ++groups.finished) {
-    const Copy& copy = thread.copies[groups.finished];
-    std::byte* to = written_by(thread, local(copy.to), kChunkBytes, kChunkBytes);
-    std::fill_n(to, kChunkBytes, std::byte{0});
-    std::copy_n(static_cast<const std::byte*>(copy.from), copy.bytes, to);
-  }
-}
+void copy_wait(int pending) { land_copies(this_thread(), this_thread().copy_groups.due(pending)); }
 
 uint4 load_matrices(SharedAddress row, bool transpose) {
   MatrixLane mine{row, {}};
@@ -162,6 +163,13 @@ void copy_async(SharedAddress to, const void* from, int bytes) {
   std::fill_n(local(to).bytes(kChunkBytes, kChunkBytes), kChunkBytes, kPoison);
   this_thread().copies.push_back({to, from, bytes});
   ++this_thread().copy_groups.issued;
+}
+
+void copy_arrive(SharedAddress barrier) {
+  this_cluster().later([&thread = this_thread(), count = this_thread().copy_groups.issued, place = local(barrier)] {
+    land_copies(thread, count);
+    place.mbarrier().arrive();
+  });
 }
 
 void copy_commit() { this_thread().copy_groups.commit(); }

@@ -65,6 +65,12 @@ HOTGEMM_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.gl
 HOTGEMM_DEVICE void copy_async(SharedAddress to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
+
+// Arrives at the mbarrier once all of this thread's earlier copies have landed.
+HOTGEMM_DEVICE void copy_arrive(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 HOTGEMM_DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `kPending` of this thread's committed groups are unfinished.

@@ -104,6 +104,7 @@ void store_async(ClusterAddress to, float4 value, ClusterAddress barrier);
 uint4 load_streaming(const void* from);
 inline void prefetch_l2(const void* /*address*/) {}
 void copy_async(SharedAddress to, const void* from, int bytes);
+void copy_arrive(SharedAddress barrier);
 void copy_commit();
 uint32_t transpose_matrix(uint32_t pair);
 void store_matrices_transposed(SharedAddress row, uint4 v);

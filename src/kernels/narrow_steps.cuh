@@ -1,0 +1,105 @@
+// How a narrow tile multiplies a step of a 4-bit or 2-bit weight: each warp decodes its 16 rows and feeds mma.sync.
+// It has the interface of the classes in steps.cuh.
+#pragma once
+
+#include <hotgemm/tile/sums.cuh>
+
+#include "kernels/formats.cuh"
+#include "kernels/seat.cuh"
+
+namespace hotgemm {
+
+template <Format kFormat, int kTokens>
+class NarrowSteps {
+ public:
+  using Operand = typename Codec<kFormat>::Operand;
+  static constexpr bool kLeavesWgmmasRunning = false;
+
+  explicit HOTGEMM_DEVICE NarrowSteps(const Seat& seat)
+      : seat_(seat),
+        codes_(kept(Slab<>{0}.fragment_address(seat.warp_row(), 0))),
+        entries_{kept(seat.entry_offset(seat.lane_row())), kept(seat.entry_offset(seat.lane_row() + 8))} {
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      // The ring holds only the tokens that exist. The last stands in for the others, whose results are dropped.
+      const int token = lesser(8 * octet + lane_index() % 8, seat.tokens - 1);
+      x_[octet] = kept(seat.feed.streams[kXStream].offset + narrow_x_offset(token, lane_index() / 8 * 16));
+    }
+  }
+
+  HOTGEMM_DEVICE void start(const Tile& /*tile*/, int /*step*/) {}
+
+  // The variant is how many words of a row lie in one of int4's groups for certain.
+  template <class F>
+  HOTGEMM_DEVICE void with_variant(F f) const {
+    if (seat_.feed.hack & 1) return f(nullptr);
+    if constexpr (is_int4(kFormat)) {
+      if (seat_.feed.scales.groups_per_step > 1) return f(std::integral_constant<int, 1>{});
+    }
+    f(std::integral_constant<int, kWords>{});
+  }
+
+  HOTGEMM_DEVICE void multiply(std::nullptr_t, SharedAddress, int) {}
+  template <int kRunWords>
+  HOTGEMM_DEVICE void multiply(std::integral_constant<int, kRunWords> /*variant*/, SharedAddress stage, int /*next*/) {
+    // Both halves at once hide an mma's latency, where there are registers for that.
+#pragma unroll(kRunWords == kWords && kOctets == 1 ? 2 : 1)
+    for (int half = 0; half < 2; ++half) multiply_half<kRunWords>(stage, half);
+  }
+
+  Sums<SumOf<Operand>, kTokens> sums[1];
+
+ private:
+  static constexpr int kOctets = kTokens / 8;
+  static constexpr int kWords = 4;  // that a lane gets of each of its two rows in half a step, each for two mmas
+  using Octets = Sums<SumOf<Operand>, kTokens>;
+
+  template <int kRunWords>
+  HOTGEMM_DEVICE void multiply_half(SharedAddress stage, int half) {
+    const uint4 low = ptx::load_matrices<false>(stage + (codes_ ^ 64 * half));
+    const uint4 high = ptx::load_matrices<false>(stage + (codes_ ^ (64 * half + 32)));
+    const uint2 words[kWords] = {{low.x, low.y}, {low.z, low.w}, {high.x, high.y}, {high.z, high.w}};
+    const SharedAddress x = stage + half * kNarrowTokenBytes / 2;
+#pragma unroll
+    for (int first = 0; first < kWords; first += kRunWords) {
+      const auto multiply_run = [&](Octets& into, const auto& codecs) {
+#pragma unroll
+        for (int word = first; word < first + kRunWords; ++word) multiply_word(into, codecs, words[word], x, word);
+      };
+      if constexpr (is_int4(kFormat)) {
+        // The few sums are cheaper to scale than the weights are.
+        const int group = (half * kWords + first) * seat_.feed.scales.groups_per_step >> 2;
+        const SharedAddress entries = stage + seat_.feed.streams[kScaleStream].offset + seat_.group_offset(group);
+        using Unscaled = Int4<Operand, false>;
+        const Unscaled codecs[2] = {Unscaled(ptx::load_shared<uint32_t>(entries + entries_[0])),
+                                    Unscaled(ptx::load_shared<uint32_t>(entries + entries_[1]))};
+        Octets run = {};
+        multiply_run(run, codecs);
+        sums[0].for_each([&](float& sum, int i, int e) { sum = fmaf(run.octets[i][e], codecs[e / 2].scale(), sum); });
+      } else {
+        const Codec<kFormat> codecs[2] = {};
+        multiply_run(sums[0], codecs);
+      }
+    }
+  }
+
+  template <class C>
+  HOTGEMM_DEVICE void multiply_word(Octets& into, const C (&codecs)[2], uint2 rows, SharedAddress x, int word) const {
+    uint4 a[2];
+    decode_fragments(a, codecs, rows.x, rows.y);
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const uint4 b = ptx::load_matrices<false>(x + (x_[octet] ^ word % 2 * 64) + word / 2 * kSlabRowBytes);
+      ptx::mma<Operand>(into.octets[octet], a[0], {b.x, b.y});
+      ptx::mma<Operand>(into.octets[octet], a[1], {b.z, b.w});
+    }
+  }
+
+  const Seat seat_;
+  // Where in a stage this lane reads each of them.
+  const uint32_t codes_;
+  const int entries_[2];
+  uint32_t x_[kOctets] = {};
+};
+
+}  // namespace hotgemm

@@ -1,0 +1,31 @@
+// A warpgroup's place in a tile, and in the stages of its ring.
+#pragma once
+
+#include <hotgemm/tile/slab.cuh>
+
+#include "kernels/params.h"
+
+namespace hotgemm {
+
+// Stack s of the warpgroup starts at row + s * kStackRows.
+struct Seat {
+  const Feed& feed;
+  Rows rows;
+  int row, tile_rows;
+  int tokens;  // from the tile's first to the end of x; only narrow tiles ask
+
+  [[nodiscard]] HOTGEMM_DEVICE int warp_row() const {
+    return row + ptx::thread_index() % kWarpgroupThreads / kWarpThreads * 16;
+  }
+  [[nodiscard]] HOTGEMM_DEVICE int lane_row() const { return warp_row() + lane_index() / 4; }  // the upper of its two
+
+  // A stage holds int4's entries as [half of the weight, if gated][group][row].
+  [[nodiscard]] HOTGEMM_DEVICE int entry_offset(int of_row) const {
+    return rows.half_of(of_row) * feed.streams[kScaleStream].box_bytes + 4 * rows.in_half(of_row);
+  }
+  [[nodiscard]] HOTGEMM_DEVICE int group_offset(int group) const {
+    return group * tile_rows * (rows.gated ? 2 : 4);
+  }
+};
+
+}  // namespace hotgemm
