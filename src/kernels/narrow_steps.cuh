@@ -32,14 +32,12 @@ class NarrowSteps {
   // The variant is how many words of a row lie in one of int4's groups for certain.
   template <class F>
   HOTGEMM_DEVICE void with_variant(F f) const {
-    if (seat_.feed.hack & 1) return f(nullptr);
     if constexpr (is_int4(kFormat)) {
       if (seat_.feed.scales.groups_per_step > 1) return f(std::integral_constant<int, 1>{});
     }
     f(std::integral_constant<int, kWords>{});
   }
 
-  HOTGEMM_DEVICE void multiply(std::nullptr_t, SharedAddress, int) {}
   template <int kRunWords>
   HOTGEMM_DEVICE void multiply(std::integral_constant<int, kRunWords> /*variant*/, SharedAddress stage, int /*next*/) {
     // Both halves at once hide an mma's latency, where there are registers for that.

@@ -89,10 +89,12 @@ struct Feed {
 // Blocks of a cluster are numbered member * split + slice: members share an operand, and slices divide K.
 struct SwappedParams {
   Divisor cluster, split, row_groups;
+  int rows;
   int ways, crew;    // see swapped.cuh
   int inbox_offset;  // from the start of the ring; 0 means that the inbox reuses it
   TileOrder order;
   Feed feed;
+  Operand weight;
   Operand x;  // a narrow tile reads it without a tensor map
   Epilogue epilogue;
   CUtensorMap maps[kStreams];
@@ -113,6 +115,7 @@ struct DirectParams {
   Divisor split, row_tiles;
   bool constant_weight;
   Epilogue epilogue;
+  int hack;
 };
 
 struct PortableParams {

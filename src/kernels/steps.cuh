@@ -171,7 +171,9 @@ class PromotedSteps {
       const int s = round / kSlabs;
       const int order = kSlabs - 1 - round % kSlabs;
       const SharedAddress weight = stage + (seat_.row + s * kStackRows) * kSlabRowBytes;
+      if (kHoldsXScales && round == 0) read_x_scales(x + kXSlabBytes);
       partial_.pin();
+      seat_.baton.take();
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i <= order; ++i) {
@@ -179,8 +181,8 @@ class PromotedSteps {
                                                          x + (order - i) * kXSlabBytes, i > 0);
       }
       ptx::wgmma_commit();
-      if (kBlocks && round == 0) read_x_scales(x + kXSlabBytes);
-      promote(s, order);
+      seat_.baton.pass();
+      promote(s, order, x + kXSlabBytes);
       if constexpr (kBlocks) fetch_block_scale(s, next_step);
     }
   }
@@ -192,6 +194,7 @@ class PromotedSteps {
   static constexpr int kXSlabBytes = kTokens * kSlabRowBytes;
   static constexpr bool kBlocks = kFormat == Format::kFp8Block;
   static constexpr int kOctets = kTokens / 8;
+  static constexpr bool kHoldsXScales = kBlocks && kStack * kTokens < 256;
 
   HOTGEMM_DEVICE void fetch_block_scale(int s, int step) {
     const auto* scales = static_cast<const float*>(seat_.feed.scales.weight);
@@ -206,12 +209,12 @@ class PromotedSteps {
 
   // The tensor cores idle unless this is over before the other warpgroup's wgmmas are. So as many factors as there are
   // registers for are worked out while our own still run.
-  HOTGEMM_DEVICE void promote(int s, int order) {
-    constexpr int kSpareRegisters = (kStack * kTokens <= 128 ? 144 : 198) - (kStack + 1) * kTokens / 2 - kOctets;
+  HOTGEMM_DEVICE void promote(int s, int order, SharedAddress scales) {
+    constexpr int kSpareRegisters = (kStack * kTokens <= 128 ? 144 : 198) - (kStack + 1) * kTokens / 2 - (kHoldsXScales ? kOctets : 0);
     constexpr int kEarly = lesser(kOctets, greater(kSpareRegisters / kStack, 1));
     const auto factors_of = [&](int octet) -> float2 {
       if constexpr (!kBlocks) return {worth_of_order(order), worth_of_order(order)};
-      const uint32_t pair = x_scales_[octet];
+      const uint32_t pair = kHoldsXScales ? x_scales_[octet] : ptx::load_shared<uint32_t>(scales + 16 * octet + lane_index() % 4 * 4);
       return {ptx::float_of(pair << 16) * block_scale_[s], ptx::float_of(pair & 0xFFFF0000) * block_scale_[s]};
     };
     float2 factors[kOctets];

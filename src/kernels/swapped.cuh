@@ -35,6 +35,19 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const StepRange steps{p.split.divide(p.feed.steps * slice).quotient,
                         p.split.divide(p.feed.steps * (slice + 1)).quotient};
   const int row_groups = p.row_groups.value();
+  if (loader < 0) {
+    // The first tensor map takes a trip to DRAM, and the first steps of the weight can make theirs meanwhile.
+    const int row = ptx::thread_index() / 2;
+    const int64_t first = int64_t{steps.begin} * 128;
+    const uint8_t* from = p.weight.row(tile.batch, p.epilogue.rows.in_weight(tile.row + row));
+    const int gap = p.feed.hack & 8 ? 64 : 128;
+    if (row < p.rows) {
+#pragma unroll 1
+      for (int at = ptx::thread_index() % 2 * gap; at < (p.feed.hack >> 4 & 15) * 256; at += 2 * gap) {
+        if (first + at < p.weight.row_bytes) ptx::prefetch_l2(from + first + at);
+      }
+    }
+  }
   const Inbox inbox{ptx::shared_base() + kHeaderBytes + p.inbox_offset,
                     kTokens / 8,
                     row_groups,
@@ -47,7 +60,7 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
 
   if (split && loader == 1 && ptx::elect_one()) inbox.open(4 * row_groups * p.ways);
   const Ring ring = open_ring(p.feed, kNarrow ? kLoaders - 1 + kWarpThreads : kLoaders, 4 * row_groups);
-  const int late = p.feed.hack >> 2 & 3;
+  const int late = p.feed.hack >> 2 & 1;
   if (late == 0) ptx::let_next_grid_start();
   // Sums may be sent once all have arrived here. Where the inbox is the ring, the crews arrive when they have left it.
   if (split && (loader >= 0 || !inbox_reuses_ring)) ptx::cluster_arrive();
@@ -58,7 +71,6 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
     } else if (ptx::elect_one()) {
       run_loader<kFormat, kTokens>(loader, p, ring, sharers, steps, [&](auto f) { f(tile); });
     }
-    if (late == 2 && loader == kXStream) { ptx::sync_warp(); ptx::let_next_grid_start(); }
     ptx::sync_warp();
     if (split) ptx::cluster_wait();
     return;
@@ -68,10 +80,14 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const int row = group * kGroupRows;
   const bool multiplies = hand < p.ways;
   const Patches patches = inbox.share_of(group, hand, p.crew, tile.token);
-  WarpgroupProduct<kFormat, 1, kTokens> product({p.feed, p.epilogue.rows, row, row_groups * kGroupRows, p.epilogue.tokens - tile.token}, sharers);
+  const bool pair = is_promoted(kFormat) && (p.feed.hack & 1) && row_groups * p.ways == 2 && (steps.end - steps.begin) % p.ways == 0 && multiplies;
+  const Baton baton{pair ? warp / 4 : -1};
+  baton.start();
+  WarpgroupProduct<kFormat, 1, kTokens> product({p.feed, p.epilogue.rows, row, p.rows, p.epilogue.tokens - tile.token, baton}, sharers);
   ptx::wait_for_previous_grid();
   if (late == 1) ptx::let_next_grid_start();
-  const Finisher<kFormat, kTokens <= 16 ? 1 : 4> finisher(p.epilogue, tile.batch, tile.row + row);
+  const Finisher<kFormat, kTokens <= 16 ? 1 : 4> finisher(p.epilogue, tile.batch, tile.row + row,
+ lesser(p.rows - row, kGroupRows));
 
   const auto wait_for_inbox_space = [&] {
     if (split) {
@@ -84,7 +100,6 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   if (multiplies) {
     Ring turns = ring.every(p.ways, hand);
     product.run(turns, tile, {steps.begin + hand, ptx::warp_uniform(steps.end)}, p.ways, [] {});
-    if (late == 3) ptx::let_next_grid_start();
     wait_for_inbox_space();
     inbox.send<kTokens / 8>(row + warp % 4 * 16, hand, [&](int octet) { return product.sums(0, octet); });
   } else {

@@ -69,7 +69,9 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide(const __grid_constant__ 
   const int row = group * kGroupRows;
   const SharedAddress staging =
       ptx::shared_base() + kHeaderBytes + p.feed.stages * p.feed.step_bytes + group * kStagingBytes;
-  WarpgroupProduct<kFormat, kStack, kTokens> product({p.feed, p.epilogue.rows, row, kRows, kTokens}, sharers);
+  const Baton baton{is_promoted(kFormat) && (p.feed.hack & 1) ? group : -1};
+  baton.start();
+  WarpgroupProduct<kFormat, kStack, kTokens> product({p.feed, p.epilogue.rows, row, kRows, kTokens, baton}, sharers);
   ptx::wait_for_previous_grid();
 
   if constexpr (is_16_bit(kFormat) || is_quantized(kFormat)) {

@@ -122,7 +122,7 @@ Source scale_source(const Call& call, const InnerScales& scales) {
 
 Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[kStreams]) {
   const Plan& plan = call.plan;
-  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes, plan.share(), {}, operands.inner_scales, plan.hack};
+  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes, plan.share(), {}, operands.inner_scales, plan.hack | (getenv("HACK") ? atoi(getenv("HACK")) : 0)};
   const auto add = [&](StreamIndex index, Source source) {
     source.stream.constant = call.constant_weight && !source.stream.follows_tokens;
     for (int i = 0; i < plan.share(); ++i) source.stream.ranks |= 1 << i * plan.split;

@@ -63,7 +63,7 @@ void launch(const Call& call) {
   switch (family) {
     case Family::kDirect: {
       DirectParams params{operands.weight,         operands.x,           Divisor(plan.split),
-                          Divisor(plan.row_units), call.constant_weight, epilogue};
+                          Divisor(plan.row_units), call.constant_weight, epilogue, plan.hack | (getenv("HACK") ? atoi(getenv("HACK")) : 0)};
       params.weight.row_bytes = int64_t{2} * call.shape.k;  // copies in scratch are padded, the caller's rows are not
 
       return run(direct_kernel(plan.kernel), params);
@@ -71,13 +71,14 @@ void launch(const Call& call) {
     case Family::kSwapped: {
       SwappedParams params{Divisor(plan.cluster()),
                            Divisor(plan.split),
-                           Divisor(plan.rows / kGroupRows),
+                           Divisor(plan.row_groups()),
+ plan.rows,
                            plan.ways,
                            plan.crew,
                            plan.inbox_offset,
                            order,
                            {},
-                           operands.x,
+                           operands.weight, operands.x,
                            epilogue,
                            {}};
       params.feed = make_feed(call, operands, params.maps);

@@ -77,6 +77,10 @@ class Search {
       // An operand that few tiles read should leave L2 first. Whether x is still there from its maker, nobody can know.
       choice.read_once = token_tiles(choice) <= 4 ? 1 : 0;
       f(choice);
+      if (choice.read_once == 1 && token_tiles(choice) > weight && shape_.m > 128) {
+        choice.read_once = 0;
+        f(choice);
+      }
       if (row_tiles(choice) > 2 || shape_.m < 2048) continue;
       choice.read_once = 3;
       f(choice);
@@ -101,10 +105,11 @@ class Search {
 
   void add_swapped(Choice choice) {
     if (!keeps_invariance(choice.info())) return;
-    for (choice.rows = kGroupRows; choice.rows <= std::min(256, round_up(shape_.n, kGroupRows));
-         choice.rows += kGroupRows) {
-      for (const int split : {1, 2, 3, 4, 6, 8}) {
-        choice.split = split;
+    for (const int split : {1, 2, 3, 4, 6, 8}) {
+      choice.split = split;
+      for (const int rows : {64, 128, 192, 256, evenly_dealt_rows(choice)}) {
+        if (rows == 0 || rows > round_up(shape_.n, kGroupRows)) continue;
+        choice.rows = rows;
         if (!is_sensible_swapped(choice)) continue;
         for_each_sharing(choice, [&](Choice shared) {
           if (shared.share() > 1 && (shared.cluster() > 4 || shared.info().tokens < 32)) return;
@@ -113,6 +118,15 @@ class Search {
         });
       }
     }
+  }
+
+  // The rows of a tile that give each SM one block, or 0 if those are whole groups or no tile can have them.
+  [[nodiscard]] int evenly_dealt_rows(const Choice& choice) const {
+    const int clusters = std::min(device_.clusters.at(choice.split), sms_ / choice.split);
+    const int row_tiles = clusters / token_tiles(choice) / shape_.batch;
+    if (row_tiles == 0 || shape_.n / row_tiles > 256) return 0;
+    const int rows = round_up(ceil_div(shape_.n, row_tiles), row_granule(shape_));
+    return rows < 16 || rows > 256 || rows % kGroupRows == 0 ? 0 : rows;
   }
 
   [[nodiscard]] bool is_sensible_swapped(const Choice& choice) const {
@@ -147,7 +161,7 @@ class Search {
 
   // Enough warpgroups to finish a block's share of the tile in one batch each, as far as registers allow.
   [[nodiscard]] int crew_for(const Choice& choice) const {
-    const int most = swapped_max_groups(shape_.format, choice.info().tokens) / (choice.rows / kGroupRows);
+    const int most = swapped_max_groups(shape_.format, choice.info().tokens) / choice.row_groups();
     int crew = choice.ways;
     while (2 * crew <= most && 32 * crew * choice.split < choice.info().tokens) crew *= 2;
     return crew;

@@ -60,7 +60,7 @@ constexpr void list_kernels(Add add) {
        {Format::kInt4F16, Format::kInt4Bf16, Format::kTernary, Format::kInt8, Format::kFp8, Format::kFp8Block}) {
     swapped(format, {8, 16, 24, 32, 48, 64, 96, 128});
     wide(format, 128, {128, format == Format::kInt8 ? 256 : (is_promoted(format) ? 160 : 192)});
-    wide(format, 256, {96, format == Format::kFp8Block ? 112 : 128});
+    wide(format, 256, {96, 128});
     portable(format);
   }
 }

@@ -109,7 +109,7 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   e.in_flight = steps_in_flight(plan);
 
   const double waves = std::ceil(e.load / e.resident);
-  const double groups = 1.0 * plan.rows / kGroupRows;
+  const double groups = kernel.family == Family::kSwapped ? plan.row_groups() : 1.0 * plan.rows / kGroupRows;
   const double weight = 1.0 * std::min(plan.rows, shape.n) * step.weight_bytes();
   const double x = 1.0 * std::min(kernel.tokens, shape.m) * step.x_bytes();
   const double all_weights = 1.0 * shape.n * step.weight_bytes() * (shape.weight_batched ? shape.batch : 1);

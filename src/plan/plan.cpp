@@ -55,8 +55,9 @@ const char* complete_direct(Plan& plan, const Shape& shape) {
 }
 
 const char* complete_swapped(Plan& plan, const Shape& shape) {
-  const int groups = plan.rows / kGroupRows * plan.crew;
-  if (plan.rows % kGroupRows != 0 || groups > swapped_max_groups(shape.format, plan.info().tokens)) {
+  const int groups = plan.row_groups() * plan.crew;
+  if (plan.rows % row_granule(shape) != 0) return "the weight cannot be cut into tiles of so many rows";
+  if (groups > swapped_max_groups(shape.format, plan.info().tokens)) {
     return "rows and crew need more warpgroups than there are registers for";
   }
   if (plan.crew == 3 || plan.crew % plan.ways != 0) return "the crew must be 1, 2 or 4, and a multiple of the ways";
@@ -65,10 +66,11 @@ const char* complete_swapped(Plan& plan, const Shape& shape) {
   if (plan.split * plan.ways > plan.steps(shape.k)) return "K is too short for the ways";
   if (plan.narrow() && plan.share() > 1) return "a narrow tile shares no operand";
   plan.threads = groups * kWarpgroupThreads + loader_warps(shape.format) * kWarpThreads;
-  const int ring = plan.stages * plan.step_bytes;
-  const int inbox = inbox_bytes(plan);
+  // wgmma reads 64 rows even of a group that has fewer. Whatever it finds there goes into sums that are dropped.
+  const int overhang = (plan.row_groups() * kGroupRows - plan.rows - plan.info().tokens) * 128;
+  const int ring = plan.stages * plan.step_bytes + std::max(overhang, 0);
   plan.inbox_offset = plan.own_inbox != 0 ? ring : 0;
-  plan.shared_bytes = kHeaderBytes + std::max(ring, plan.inbox_offset + inbox);
+  plan.shared_bytes = kHeaderBytes + std::max(ring, plan.inbox_offset + inbox_bytes(plan));
   return nullptr;
 }
 
@@ -138,6 +140,11 @@ bool suits_hopper_kernels(const Shape& shape, const Device& device) {
   return device.is_hopper() && !shape.portable && shape.k > 0 && !(shape.gated && awkward_gate);
 }
 
+int row_granule(const Shape& shape) {
+  if (is_decoded(shape.format) || shape.weight_layout != Layout::kKMajor) return kGroupRows;
+  return shape.format == Format::kFp8Block ? 16 : 8;  // a lane's two rows must share a scale
+}
+
 StepLayout step_layout(const Choice& choice, const Shape& shape) {
   const Geometry step = choice.step();
   const int tokens = choice.narrow() ? std::min(choice.info().tokens, shape.m) : choice.info().tokens;
@@ -152,7 +159,7 @@ StepLayout step_layout(const Choice& choice, const Shape& shape) {
 
 int inbox_bytes(const Choice& choice) {
   const int octets = round_up(choice.info().tokens / 8, choice.split);
-  return octets * choice.rows / kGroupRows * choice.ways * kPatchBytes;
+  return octets * choice.row_groups() * choice.ways * kPatchBytes;
 }
 
 Plan complete(const Choice& choice, const Shape& shape, const Device& device) {

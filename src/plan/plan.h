@@ -43,6 +43,9 @@ struct StepLayout {
 StepLayout step_layout(const Choice& choice, const Shape& shape);
 int inbox_bytes(const Choice& choice);
 
+// A swapped tile's rows are a multiple of this.
+int row_granule(const Shape& shape);
+
 // Whether the families that use TMA can take this shape at all.
 bool suits_hopper_kernels(const Shape& shape, const Device& device);
 

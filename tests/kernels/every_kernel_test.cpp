@@ -43,6 +43,7 @@ std::vector<std::string> traits_of(const Case& c, const Plan& plan) {
   if (plan.share[1] > 1) traits.emplace_back("weight multicast");
   if (plan.split > 1 && plan.share[0] * plan.share[1] > 1) traits.emplace_back("split with multicast");
   if (rounds) traits.emplace_back(plain_output ? "several tiles a block, plain output" : "several tiles a block");
+  if (plan.family == "swapped" && plan.tile[0] % 64 != 0) traits.emplace_back("a short group of rows");
   if (c.is_gated()) traits.emplace_back("gated");
   if (c.is_quantized()) traits.push_back("groups of " + std::to_string(c.quantization.group_size));
   if (!c.is_quantized() && !plan.packs && c.x.transposed) traits.emplace_back("x transposed");
@@ -102,20 +103,24 @@ INSTANTIATE_TEST_SUITE_P(Every, Kernel, testing::ValuesIn(compiled_kernels()),
                          [](const auto& kernel) { return kernel.param; });
 
 // Few enough launches for compute-sanitizer.
-using Smoke = DeviceTest;
+class Smoke : public DeviceTest, public testing::WithParamInterface<std::string> {};
 
-TEST_F(Smoke, EveryTraitOfEveryFamilyAndFormat) {
-  std::map<std::string, std::set<std::string>> covered;
+TEST_P(Smoke, EveryTraitAndFormat) {
+  if (GetParam() != "portable" && !backend::has_hopper()) GTEST_SKIP() << "this family needs Hopper";
+  std::set<std::string> covered;
   for (const auto& [kernel, samples] : survey()) {
-    std::set<std::string>& of_family = covered[samples.begin()->second.plan.family];
-    cover(samples, of_family);
     const Sample& any = samples.begin()->second;
-    if (of_family.insert(kernel.substr(0, kernel.rfind('_'))).second) {
+    if (any.plan.family != GetParam()) continue;
+    cover(samples, covered);
+    if (covered.insert(kernel.substr(0, kernel.rfind('_'))).second) {
       EXPECT_TRUE(Product(any.problem).is_right(any.plan.text));
     }
   }
   EXPECT_FALSE(covered.empty());
 }
+
+INSTANTIATE_TEST_SUITE_P(Family, Smoke, testing::Values("direct", "swapped", "wide", "portable"),
+                         [](const auto& family) { return family.param; });
 
 }  // namespace
 }  // namespace hotgemm::test

@@ -136,7 +136,7 @@ TEST_P(Property, AnEditedPlanIsRightOrRefused) {
   draw_weight_format(random, c);
   Product product(c);
   for (std::string plan : some_plans()) {
-    for (const char* field : {"split", "ways", "share_x", "share_weight", "stages", "depth", "band"}) {
+    for (const char* field : {"split", "ways", "share_x", "share_weight", "stages", "crew", "band"}) {
       const std::string edited = with_field(plan, field, random.among({1, 2, 2, 3, 4, 4, 5, 7}));
       if (random.one_in(2) && product.accepts(edited)) plan = edited;
     }
