@@ -37,7 +37,6 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
     direct(const __grid_constant__ DirectParams p) {
   constexpr int kTiles = kRows / 16;
   constexpr int kOctets = kTokens / 8;
-  if (!(p.hack & 4)) ptx::let_next_grid_start();
 
   const int warp = warp_index();
   const int warps = ptx::block_threads() / kWarpThreads;
@@ -80,7 +79,7 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
   }
 
   ptx::wait_for_previous_grid();
-  if (p.hack & 4) ptx::let_next_grid_start();
+  ptx::let_next_grid_start();  // any sooner, and several products would wait on an SM, in the way of this one
 #pragma unroll
   for (int slot = 0; slot < kDepth; ++slot) read_x(slot, offset + slot * stride);
   if (warp == 0 && p.epilogue.bias.data != nullptr) {

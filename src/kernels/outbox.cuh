@@ -59,7 +59,7 @@ class Outbox {
     ptx::sync_threads(barrier_, kWarpgroupThreads);
     if (ptx::elect_one()) {
 #pragma unroll
-      for (int lap = 0; lap < kRoundPieces / 4; ++lap) store_piece(4 * lap + warp());
+      for (int lap = 0; lap < ceil_div(kRoundPieces, 4); ++lap) store_piece(4 * lap + warp());
       ptx::tma_store_commit();
     }
     ptx::sync_warp();
@@ -75,7 +75,7 @@ class Outbox {
   static constexpr int kPieceBytes = 16 * kSlabRowBytes;
   static constexpr int kRowPieces = kTokens / 16;
   static constexpr int kPieces = kStack * kRowPieces;
-  static constexpr int kRoundPieces = kStagingBytes / kPieceBytes;
+  static constexpr int kRoundPieces = staging_bytes(kFormat) / kPieceBytes;
 
   static HOTGEMM_DEVICE int warp() { return ptx::thread_index() / kWarpThreads % 4; }
 
@@ -146,7 +146,7 @@ class Outbox {
     const int piece = round_ * kRoundPieces + slot;
     const int3 at{corner_.row + piece / kRowPieces * kStackRows, corner_.token + piece % kRowPieces * 16,
                   corner_.batch};
-    if (piece < pieces_in_use()) ptx::tma_store(p_.out_map, at, staging_ + slot * kPieceBytes);
+    if (slot < kRoundPieces && piece < pieces_in_use()) ptx::tma_store(p_.out_map, at, staging_ + slot * kPieceBytes);
   }
 
   const WideParams& p_;

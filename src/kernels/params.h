@@ -46,7 +46,7 @@ struct Epilogue {
 // Scales that change along K.
 struct InnerScales {
   const void* weight;  // as in packed_layout.h
-  const uint16_t* x;   // bf16, as [step][token]
+  const float* x;      // as [step][token]
   int weight_pitch, x_pitch;
   int groups_per_step;  // int4: 1, 2 or 4, or 0 for one group a row
 };
@@ -82,6 +82,7 @@ struct Feed {
   int steps, stages, step_bytes;
   int share;  // blocks that multicast to each other
   Stream streams[kStreams];
+  Operand weight, x;  // for what goes without a tensor map
   InnerScales scales;
   int hack;
 };
@@ -94,8 +95,6 @@ struct SwappedParams {
   int inbox_offset;  // from the start of the ring; 0 means that the inbox reuses it
   TileOrder order;
   Feed feed;
-  Operand weight;
-  Operand x;  // a narrow tile reads it without a tensor map
   Epilogue epilogue;
   CUtensorMap maps[kStreams];
 };
@@ -115,7 +114,6 @@ struct DirectParams {
   Divisor split, row_tiles;
   bool constant_weight;
   Epilogue epilogue;
-  int hack;
 };
 
 struct PortableParams {
@@ -137,8 +135,8 @@ struct PackParams {
 struct PrepareParams {
   Matrix x, gain;
   const int* order;
-  uint8_t* to;   // [batch][token] of `row_bytes`
-  void* scales;  // fp32 for each token, or as InnerScales::x
+  uint8_t* to;    // [batch][token] of `row_bytes`
+  float* scales;  // for each token, or as InnerScales::x
   int64_t row_bytes;
   Divisor tokens;  // in one matrix of the batch
   int all_tokens, k, scale_pitch;

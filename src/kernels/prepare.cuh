@@ -92,8 +92,7 @@ class TokenPreparer {
     for (int lap = 0; lap < laps; ++lap) read(lap, statistics);
     if (normed() || kOneScale) statistics.combine_block();
     if (normed()) norm_ = ptx::fast_rsqrt(statistics.squares / static_cast<float>(p_.k) + p_.epsilon);
-    if (kOneScale && ptx::thread_index() == 0)
-      ptx::store_global(static_cast<float*>(p_.scales) + index_, scale_for(statistics.largest));
+    if (kOneScale && ptx::thread_index() == 0) ptx::store_global(p_.scales + index_, scale_for(statistics.largest));
     const float factor = kOneScale ? factor_for(statistics.largest) : norm_;
 #pragma unroll 1
     for (int lap = laps - 1; lap >= 0; --lap) {
@@ -139,11 +138,10 @@ class TokenPreparer {
 #pragma unroll
     for (const float value : run) block.largest = larger_magnitude(block.largest, value);
     block.combine(kScaleBlock / 8);
-    const auto scale = static_cast<uint16_t>(ptx::round_pair<bf16>(scale_for(block.largest), 0));
     if (k < padded_k() && k % kScaleBlock == 0) {
-      ptx::store_global(static_cast<uint16_t*>(p_.scales) + int64_t{k / kScaleBlock} * p_.scale_pitch + index_, scale);
+      ptx::store_global(p_.scales + int64_t{k / kScaleBlock} * p_.scale_pitch + index_, scale_for(block.largest));
     }
-    return norm_ * ptx::fast_reciprocal(fmaxf(ptx::widen<bf16>(scale), 1e-37F));
+    return factor_for(block.largest);
   }
 
   HOTGEMM_DEVICE void write(int lap, float factor) const {

@@ -7,34 +7,12 @@
 
 namespace hotgemm {
 
-// Two warpgroups that work on their sums between wgmmas fall into step, and then leave the tensor cores idle together.
-// So they pass a baton, and only its holder issues wgmmas.
-struct Baton {
-  int runner;  // 0 or 1, or -1 where there is no pair
-
-  HOTGEMM_DEVICE void take() const {
-    if (runner >= 0) ptx::sync_threads(kFirstBarrier + runner, 2 * kWarpgroupThreads);
-  }
-  HOTGEMM_DEVICE void pass() const {
-    if (runner >= 0) ptx::signal_threads(kFirstBarrier + 1 - runner, 2 * kWarpgroupThreads);
-  }
-  HOTGEMM_DEVICE void start() const {
-    if (runner == 1) pass();
-  }
-  HOTGEMM_DEVICE void finish() const {
-    if (runner == 0) take();
-  }
-
-  static constexpr int kFirstBarrier = 3;
-};
-
 // Stack s of the warpgroup starts at row + s * kStackRows.
 struct Seat {
   const Feed& feed;
   Rows rows;
   int row, tile_rows;
   int tokens;  // from the tile's first to the end of x; only narrow tiles ask
-  Baton baton;
 
   [[nodiscard]] HOTGEMM_DEVICE int warp_row() const {
     return row + ptx::thread_index() % kWarpgroupThreads / kWarpThreads * 16;
@@ -45,9 +23,7 @@ struct Seat {
   [[nodiscard]] HOTGEMM_DEVICE int entry_offset(int of_row) const {
     return rows.half_of(of_row) * feed.streams[kScaleStream].box_bytes + 4 * rows.in_half(of_row);
   }
-  [[nodiscard]] HOTGEMM_DEVICE int group_offset(int group) const {
-    return group * tile_rows * (rows.gated ? 2 : 4);
-  }
+  [[nodiscard]] HOTGEMM_DEVICE int group_offset(int group) const { return group * tile_rows * (rows.gated ? 2 : 4); }
 };
 
 }  // namespace hotgemm

@@ -13,7 +13,9 @@ constexpr int kMaxStages = 32;
 constexpr int kInboxBarrierOffset = 512;
 
 constexpr int kPatchBytes = kGroupRows * 8 * 4;  // see patch.cuh
-constexpr int kStagingBytes = 8 * kPatchBytes;   // for each consumer warpgroup of the wide kernel
+
+// For each consumer warpgroup of the wide kernel. fp8's block scales would otherwise cost its largest tile a stage.
+HOTGEMM_CONSTEXPR int staging_bytes(Format format) { return (format == Format::kFp8Block ? 7 : 8) * kPatchBytes; }
 
 constexpr int kWideGroups = 2;
 constexpr int kStackRows = kWideGroups * kGroupRows;  // a wide tile is one or two stacks of these
@@ -56,7 +58,9 @@ HOTGEMM_CONSTEXPR Geometry ring_geometry(Format format, int tokens) {
 
 // A narrow tile's x lies token after token, with a slab's swizzle in each 128 bytes.
 constexpr int kNarrowTokenBytes = 512;
-HOTGEMM_CONSTEXPR int narrow_x_offset(int token, int byte) { return token * kNarrowTokenBytes + (byte ^ token % 8 * 16); }
+HOTGEMM_CONSTEXPR int narrow_x_offset(int token, int byte) {
+  return token * kNarrowTokenBytes + (byte ^ token % 8 * 16);
+}
 
 HOTGEMM_CONSTEXPR int loader_warps(Format format) { return has_inner_scales(format) ? 3 : 2; }
 

@@ -171,9 +171,7 @@ class PromotedSteps {
       const int s = round / kSlabs;
       const int order = kSlabs - 1 - round % kSlabs;
       const SharedAddress weight = stage + (seat_.row + s * kStackRows) * kSlabRowBytes;
-      if (kHoldsXScales && round == 0) read_x_scales(x + kXSlabBytes);
       partial_.pin();
-      seat_.baton.take();
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i <= order; ++i) {
@@ -181,8 +179,7 @@ class PromotedSteps {
                                                          x + (order - i) * kXSlabBytes, i > 0);
       }
       ptx::wgmma_commit();
-      seat_.baton.pass();
-      promote(s, order, x + kXSlabBytes);
+      promote(s, order, x + kXSlabBytes + lane_index() % 4 * 8);
       if constexpr (kBlocks) fetch_block_scale(s, next_step);
     }
   }
@@ -194,31 +191,24 @@ class PromotedSteps {
   static constexpr int kXSlabBytes = kTokens * kSlabRowBytes;
   static constexpr bool kBlocks = kFormat == Format::kFp8Block;
   static constexpr int kOctets = kTokens / 8;
-  static constexpr bool kHoldsXScales = kBlocks && kStack * kTokens < 256;
 
   HOTGEMM_DEVICE void fetch_block_scale(int s, int step) {
     const auto* scales = static_cast<const float*>(seat_.feed.scales.weight);
     block_scale_[s] = ptx::load_global<float>(scales + (first_scale_[s] + lesser(step, seat_.feed.steps - 1)));
   }
 
-  // wgmma and TMA leave little of shared memory's bandwidth, which is why these are only 16 bits wide.
-  HOTGEMM_DEVICE void read_x_scales(SharedAddress scales) {
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) x_scales_[i] = ptx::load_shared<uint32_t>(scales + 16 * i + lane_index() % 4 * 4);
-  }
-
   // The tensor cores idle unless this is over before the other warpgroup's wgmmas are. So as many factors as there are
   // registers for are worked out while our own still run.
-  HOTGEMM_DEVICE void promote(int s, int order, SharedAddress scales) {
-    constexpr int kSpareRegisters = (kStack * kTokens <= 128 ? 144 : 198) - (kStack + 1) * kTokens / 2 - (kHoldsXScales ? kOctets : 0);
-    constexpr int kEarly = lesser(kOctets, greater(kSpareRegisters / kStack, 1));
+  HOTGEMM_DEVICE void promote(int s, int order, SharedAddress x_scales) {
+    constexpr int kSpareRegisters = (kStack * kTokens <= 128 ? 144 : 198) - (kStack + 1) * kTokens / 2;
+    constexpr int kEarly = lesser(kOctets, greater(kSpareRegisters / 2, 3));
     const auto factors_of = [&](int octet) -> float2 {
       if constexpr (!kBlocks) return {worth_of_order(order), worth_of_order(order)};
-      const uint32_t pair = kHoldsXScales ? x_scales_[octet] : ptx::load_shared<uint32_t>(scales + 16 * octet + lane_index() % 4 * 4);
-      return {ptx::float_of(pair << 16) * block_scale_[s], ptx::float_of(pair & 0xFFFF0000) * block_scale_[s]};
+      const auto scales = ptx::load_shared<float2>(x_scales + 32 * octet);
+      return {scales.x * block_scale_[s], scales.y * block_scale_[s]};
     };
     float2 factors[kOctets];
-
+    if constexpr (kBlocks) ptx::sync_warp();  // or the compiler puts these loads between the wgmmas
 #pragma unroll
     for (int octet = 0; octet < kEarly; ++octet) {
       factors[octet] = factors_of(octet);
@@ -238,15 +228,14 @@ class PromotedSteps {
   const Seat seat_;
   int first_scale_[kStack] = {};
   float block_scale_[kStack] = {};
-  uint32_t x_scales_[kOctets] = {};
   Sums<float, kTokens> partial_ = {};
 };
 
 template <Format kFormat, int kStack, int kTokens>
-using StepsOf = std::conditional_t<
-    is_decoded(kFormat),
-    std::conditional_t<is_narrow(kFormat, kTokens), NarrowSteps<kFormat, kTokens>, DecodedSteps<kFormat, kStack, kTokens>>,
-    std::conditional_t<is_promoted(kFormat), PromotedSteps<kFormat, kStack, kTokens>,
-                       PlainSteps<kFormat, kStack, kTokens>>>;
+using StepsOf = std::conditional_t<is_decoded(kFormat),
+                                   std::conditional_t<is_narrow(kFormat, kTokens), NarrowSteps<kFormat, kTokens>,
+                                                      DecodedSteps<kFormat, kStack, kTokens>>,
+                                   std::conditional_t<is_promoted(kFormat), PromotedSteps<kFormat, kStack, kTokens>,
+                                                      PlainSteps<kFormat, kStack, kTokens>>>;
 
 }  // namespace hotgemm

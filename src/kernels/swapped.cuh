@@ -35,18 +35,8 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const StepRange steps{p.split.divide(p.feed.steps * slice).quotient,
                         p.split.divide(p.feed.steps * (slice + 1)).quotient};
   const int row_groups = p.row_groups.value();
-  if (loader < 0) {
-    // The first tensor map takes a trip to DRAM, and the first steps of the weight can make theirs meanwhile.
-    const int row = ptx::thread_index() / 2;
-    const int64_t first = int64_t{steps.begin} * 128;
-    const uint8_t* from = p.weight.row(tile.batch, p.epilogue.rows.in_weight(tile.row + row));
-    const int gap = p.feed.hack & 8 ? 64 : 128;
-    if (row < p.rows) {
-#pragma unroll 1
-      for (int at = ptx::thread_index() % 2 * gap; at < (p.feed.hack >> 4 & 15) * 256; at += 2 * gap) {
-        if (first + at < p.weight.row_bytes) ptx::prefetch_l2(from + first + at);
-      }
-    }
+  if (loader < 0 && !(p.feed.hack & 1)) {
+    prefetch_first_steps<kFormat, kTokens>(p.feed, p.epilogue, tile, p.rows, steps.begin, crew_warps * kWarpThreads);
   }
   const Inbox inbox{ptx::shared_base() + kHeaderBytes + p.inbox_offset,
                     kTokens / 8,
@@ -60,14 +50,14 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
 
   if (split && loader == 1 && ptx::elect_one()) inbox.open(4 * row_groups * p.ways);
   const Ring ring = open_ring(p.feed, kNarrow ? kLoaders - 1 + kWarpThreads : kLoaders, 4 * row_groups);
-  const int late = p.feed.hack >> 2 & 1;
-  if (late == 0) ptx::let_next_grid_start();
+  // Narrow blocks are small enough for several products to wait on an SM, in the way of the one that can run.
+  if (!kNarrow) ptx::let_next_grid_start();
   // Sums may be sent once all have arrived here. Where the inbox is the ring, the crews arrive when they have left it.
   if (split && (loader >= 0 || !inbox_reuses_ring)) ptx::cluster_arrive();
 
   if (loader >= 0) {
     if (copies_x) {
-      copy_narrow_x<kTokens>(p, ring, tile, steps);
+      copy_narrow_x<kTokens>(p.feed, p.epilogue.tokens - tile.token, ring, tile, steps);
     } else if (ptx::elect_one()) {
       run_loader<kFormat, kTokens>(loader, p, ring, sharers, steps, [&](auto f) { f(tile); });
     }
@@ -80,14 +70,12 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const int row = group * kGroupRows;
   const bool multiplies = hand < p.ways;
   const Patches patches = inbox.share_of(group, hand, p.crew, tile.token);
-  const bool pair = is_promoted(kFormat) && (p.feed.hack & 1) && row_groups * p.ways == 2 && (steps.end - steps.begin) % p.ways == 0 && multiplies;
-  const Baton baton{pair ? warp / 4 : -1};
-  baton.start();
-  WarpgroupProduct<kFormat, 1, kTokens> product({p.feed, p.epilogue.rows, row, p.rows, p.epilogue.tokens - tile.token, baton}, sharers);
+  WarpgroupProduct<kFormat, 1, kTokens> product({p.feed, p.epilogue.rows, row, p.rows, p.epilogue.tokens - tile.token},
+                                                sharers);
   ptx::wait_for_previous_grid();
-  if (late == 1) ptx::let_next_grid_start();
+  if (kNarrow) ptx::let_next_grid_start();
   const Finisher<kFormat, kTokens <= 16 ? 1 : 4> finisher(p.epilogue, tile.batch, tile.row + row,
- lesser(p.rows - row, kGroupRows));
+                                                          lesser(p.rows - row, kGroupRows));
 
   const auto wait_for_inbox_space = [&] {
     if (split) {

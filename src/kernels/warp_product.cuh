@@ -122,7 +122,7 @@ class WarpProduct {
     const int token = lesser(corner_.token + 8 * octet + lane_index() % 4 * 2 + e % 2, p_.epilogue.tokens - 1);
     const auto* weight = static_cast<const float*>(p_.scales.weight);
     return ptx::load_global<float>(weight + (weight_row(tile, e / 2) / kScaleBlock * p_.scales.weight_pitch + step)) *
-           ptx::widen<bf16>(ptx::load_global<uint16_t>(p_.scales.x + int64_t{step} * p_.scales.x_pitch + token));
+           ptx::load_global<float>(p_.scales.x + int64_t{step} * p_.scales.x_pitch + token);
   }
 
   // One round for each order of product, the least significant first. Only fp32 has more than one.

@@ -12,7 +12,7 @@ template <Format kFormat, int kStack, int kTokens, class Product>
 HOTGEMM_DEVICE void finish_through_patches(const Epilogue& epilogue, const Product& product, const Tile& corner,
                                            SharedAddress staging, int barrier) {
   constexpr int kOctets = kTokens / 8;
-  constexpr int kRoundOctets = kStagingBytes / kPatchBytes;
+  constexpr int kRoundOctets = staging_bytes(kFormat) / kPatchBytes;
   constexpr int kRounds = ceil_div(kOctets, kRoundOctets);
   const SharedAddress to = staging + fragment_offset(ptx::thread_index() / kWarpThreads % 4 * 16);
 #pragma unroll
@@ -55,6 +55,12 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide(const __grid_constant__ 
     for (int unit = place.quotient; unit < p.order.units; unit += clusters) f(p.order.at(unit, sharers.member));
   };
 
+  if (loader < 0 && !(p.feed.hack & 1)) {
+    prefetch_first_steps<kFormat, kTokens>(p.feed, p.epilogue, p.order.at(place.quotient, sharers.member), kRows, 0,
+                                           kWideGroups * kWarpgroupThreads);
+  }
+  if (loader == 3 && !(p.feed.hack & 8) && p.output != Output::kGeneral && ptx::elect_one())
+    ptx::prefetch_tensor_map(p.out_map);
   Ring ring = open_ring(p.feed, kLoaders, 4 * kWideGroups);
   ptx::let_next_grid_start();
 
@@ -68,10 +74,8 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide(const __grid_constant__ 
   const int group = warp / 4;
   const int row = group * kGroupRows;
   const SharedAddress staging =
-      ptx::shared_base() + kHeaderBytes + p.feed.stages * p.feed.step_bytes + group * kStagingBytes;
-  const Baton baton{is_promoted(kFormat) && (p.feed.hack & 1) ? group : -1};
-  baton.start();
-  WarpgroupProduct<kFormat, kStack, kTokens> product({p.feed, p.epilogue.rows, row, kRows, kTokens, baton}, sharers);
+      ptx::shared_base() + kHeaderBytes + p.feed.stages * p.feed.step_bytes + group * staging_bytes(kFormat);
+  WarpgroupProduct<kFormat, kStack, kTokens> product({p.feed, p.epilogue.rows, row, kRows, kTokens}, sharers);
   ptx::wait_for_previous_grid();
 
   if constexpr (is_16_bit(kFormat) || is_quantized(kFormat)) {

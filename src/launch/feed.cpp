@@ -108,13 +108,13 @@ Source scale_source(const Call& call, const InnerScales& scales) {
   stream.boxes = stream.halved ? 2 : 1;
   stream.box_distance = shape.n / 2;
   const std::array<int, 3> box{of_weight ? call.plan.rows / stream.boxes : tokens, std::max(stream.middle_step, 1), 1};
-  stream.box_bytes = box[0] * box[1] * (of_weight ? 4 : 2);
+  stream.box_bytes = box[0] * box[1] * 4;
   stream.landing_bytes = stream.boxes * stream.box_bytes;
-  source.tensor = tensor(of_weight ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-                         of_weight ? scales.weight : scales.x,
-                         {of_weight ? shape.n : shape.m, std::max(shape.steps() * (of_weight ? shape.groups_per_step : 1), 1), 1},
-                         {of_weight ? int64_t{4} * scales.weight_pitch : int64_t{2} * scales.x_pitch, 0}, box,
-                         CU_TENSOR_MAP_SWIZZLE_NONE);
+  const int rows = of_weight ? shape.steps() * shape.groups_per_step : shape.steps();
+  source.tensor =
+      tensor(CU_TENSOR_MAP_DATA_TYPE_UINT32, of_weight ? scales.weight : scales.x,
+             {of_weight ? shape.n : shape.m, std::max(rows, 1), 1},
+             {int64_t{4} * (of_weight ? scales.weight_pitch : scales.x_pitch), 0}, box, CU_TENSOR_MAP_SWIZZLE_NONE);
   return source;
 }
 
@@ -122,7 +122,8 @@ Source scale_source(const Call& call, const InnerScales& scales) {
 
 Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[kStreams]) {
   const Plan& plan = call.plan;
-  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes, plan.share(), {}, operands.inner_scales, plan.hack | (getenv("HACK") ? atoi(getenv("HACK")) : 0)};
+  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes,       plan.share(), {},
+            operands.weight,          operands.x,  operands.inner_scales, plan.hack};
   const auto add = [&](StreamIndex index, Source source) {
     source.stream.constant = call.constant_weight && !source.stream.follows_tokens;
     for (int i = 0; i < plan.share(); ++i) source.stream.ranks |= 1 << i * plan.split;
@@ -131,8 +132,9 @@ Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[k
   };
   Source weight = operand_source(call, operands.weight, true);
   // A wide ring reaches only a few steps along each row, too few for DRAM to see long runs.
-  if ((plan.info().family == Family::kWide && weight.stream.read_once) || plan.hack & 2)
+  if ((plan.info().family == Family::kWide && weight.stream.read_once) || plan.hack & 16) {
     weight.tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  }
   add(kWeightStream, weight);
   add(kXStream, operand_source(call, operands.x, false));
   if (has_inner_scales(call.shape.format)) add(kScaleStream, scale_source(call, operands.inner_scales));

@@ -63,22 +63,20 @@ void launch(const Call& call) {
   switch (family) {
     case Family::kDirect: {
       DirectParams params{operands.weight,         operands.x,           Divisor(plan.split),
-                          Divisor(plan.row_units), call.constant_weight, epilogue, plan.hack | (getenv("HACK") ? atoi(getenv("HACK")) : 0)};
+                          Divisor(plan.row_units), call.constant_weight, epilogue};
       params.weight.row_bytes = int64_t{2} * call.shape.k;  // copies in scratch are padded, the caller's rows are not
-
       return run(direct_kernel(plan.kernel), params);
     }
     case Family::kSwapped: {
       SwappedParams params{Divisor(plan.cluster()),
                            Divisor(plan.split),
                            Divisor(plan.row_groups()),
- plan.rows,
+                           plan.rows,
                            plan.ways,
                            plan.crew,
                            plan.inbox_offset,
                            order,
                            {},
-                           operands.weight, operands.x,
                            epilogue,
                            {}};
       params.feed = make_feed(call, operands, params.maps);

@@ -56,12 +56,12 @@ void prepare(const Call& call, const int* order) {
                              problem.norm_gain,
                              order,
                              call.scratch + scratch.prepared_x.offset,
-                             call.scratch + scratch.x_scales.offset,
+                             reinterpret_cast<float*>(call.scratch + scratch.x_scales.offset),
                              scratch.prepared_x.row_bytes,
                              Divisor(call.shape.m),
                              call.shape.m * (call.shape.x_batched ? call.shape.batch : 1),
                              call.shape.k,
-                             static_cast<int>(scratch.x_scales.row_bytes / 2),
+                             static_cast<int>(scratch.x_scales.row_bytes / 4),
                              problem.norm_epsilon};
   const Matrix& gain = problem.norm_gain;
   const bool regular_gain =
@@ -84,9 +84,8 @@ const int* find_packed_parts(const Call& call, Operands& operands) {
   operands.weight = {packed, 0, layout.row_bytes, 0, layout.row_bytes, true};
   operands.row_scales = reinterpret_cast<const float*>(packed + layout.scales_offset);
   operands.token_scales = reinterpret_cast<const float*>(call.scratch + x_scales.offset);
-  operands.inner_scales = {operands.row_scales, reinterpret_cast<const uint16_t*>(operands.token_scales),
-                           static_cast<int>(layout.scale_pitch), static_cast<int>(x_scales.row_bytes / 2),
-                           shape.groups_per_step};
+  operands.inner_scales = {operands.row_scales, operands.token_scales, static_cast<int>(layout.scale_pitch),
+                           static_cast<int>(x_scales.row_bytes / 4), shape.groups_per_step};
   return how.reordered != 0 ? reinterpret_cast<const int*>(packed + layout.order_offset) : nullptr;
 }
 

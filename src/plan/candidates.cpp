@@ -135,8 +135,8 @@ class Search {
     if (shape_.batch_invariant) {
       return choice.split == invariant_split() && (one_pass || blocks <= 4 * sms_ || choice.info().tokens >= 64);
     }
-    return one_pass ||
-           (blocks <= (token_tiles(choice) == 1 ? 4 : 2) * sms_ && 2 * choice.split <= std::max(choice.steps(shape_.k), 2));
+    return one_pass || (blocks <= (token_tiles(choice) == 1 ? 4 : 2) * sms_ &&
+                        2 * choice.split <= std::max(choice.steps(shape_.k), 2));
   }
 
   // A ring that takes a half or a third of an SM leaves room for other blocks, or for the next kernel's.
@@ -169,7 +169,7 @@ class Search {
 
   void add_wide(Choice choice) {
     if (shape_.batch_invariant && invariant_split() > 1) return;
-    const int room = device_.shared_bytes - kHeaderBytes - kWideGroups * kStagingBytes;
+    const int room = device_.shared_bytes - kHeaderBytes - kWideGroups * staging_bytes(shape_.format);
     choice.stages = room / step_layout(choice, shape_).bytes;
     for_each_sharing(choice, [&](const Choice& shared) { add(shared); });
   }

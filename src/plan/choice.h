@@ -25,8 +25,12 @@ struct Choice {
   int gather = 0;     // portable: read an operand where it is, however it lies, rather than pack it
 
   [[nodiscard]] const KernelInfo& info() const { return kCatalog[kernel]; }
-  [[nodiscard]] bool narrow() const { return info().family == Family::kSwapped && is_narrow(info().format, info().tokens); }
-  [[nodiscard]] Geometry step() const { return narrow() ? ring_geometry(info().format, info().tokens) : geometry(info().format); }
+  [[nodiscard]] bool narrow() const {
+    return info().family == Family::kSwapped && is_narrow(info().format, info().tokens);
+  }
+  [[nodiscard]] Geometry step() const {
+    return narrow() ? ring_geometry(info().format, info().tokens) : geometry(info().format);
+  }
   [[nodiscard]] int steps(int k) const { return ceil_div(k, step().step_k); }
   [[nodiscard]] int row_groups() const { return ceil_div(rows, kGroupRows); }
   [[nodiscard]] int share() const { return share_x * share_weight; }

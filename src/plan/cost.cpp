@@ -60,6 +60,7 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
       flag(kernel.family == Family::kDirect), flag(kernel.family == Family::kWide), flag(shape.prepared),
       flag(is_int4(shape.format)), flag(is_decoded(shape.format)), flag(is_promoted(shape.format)),
       flag(shape.format == Format::kFp8Block), flag(shape.output != Output::kPlain),
+      flag(kernel.family == Family::kSwapped && plan.rows % kGroupRows != 0),
   };
   // clang-format on
 }

@@ -34,7 +34,7 @@ Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
     scratch.prepared_x = take(tokens, round_up(int64_t{shape.k}, kScaleBlock) * bytes);
   }
   if (has_outer_scales(shape.format)) scratch.x_scales = take(1, round_up(tokens, 2) * 4);
-  if (shape.format == Format::kFp8Block) scratch.x_scales = take(shape.steps(), round_up(tokens, 8) * 2);
+  if (shape.format == Format::kFp8Block) scratch.x_scales = take(shape.steps(), round_up(tokens, 4) * 4);
   const int64_t packed_row = round_up(int64_t{shape.k}, kPackTile) * step.x_bytes() / step.step_k;
   if (must_pack(choice, shape, false)) scratch.packed_x = take(tokens, packed_row);
   if (must_pack(choice, shape, true)) {
@@ -80,7 +80,7 @@ const char* complete_wide(Plan& plan, const Shape& shape, const Device& device) 
   const int clusters = std::min(device.clusters.at(plan.share()), usable_sms(shape, device) / plan.share());
   plan.blocks = std::min(plan.units, clusters) * plan.share();
   plan.threads = kWideThreads;
-  plan.shared_bytes = kHeaderBytes + plan.stages * plan.step_bytes + kWideGroups * kStagingBytes;
+  plan.shared_bytes = kHeaderBytes + plan.stages * plan.step_bytes + kWideGroups * staging_bytes(shape.format);
   return nullptr;
 }
 
@@ -153,7 +153,7 @@ StepLayout step_layout(const Choice& choice, const Shape& shape) {
   const int groups = shape.groups_per_step * step.step_k / geometry(shape.format).step_k;
   int scale_bytes = 0;
   if (is_int4(shape.format)) scale_bytes = choice.rows * std::max(groups, 1) * 4;
-  if (shape.format == Format::kFp8Block) scale_bytes = tokens * 2;
+  if (shape.format == Format::kFp8Block) scale_bytes = tokens * 4;
   return {x_offset, scales_offset, groups, round_up(scales_offset + scale_bytes, 1024)};
 }
 

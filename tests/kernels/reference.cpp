@@ -13,11 +13,6 @@ double unit_roundoff(hotgemm_dtype dtype) {
   return dtype == HOTGEMM_F16 ? 0x1p-11 : dtype == HOTGEMM_BF16 ? 0x1p-8 : 0x1p-24;
 }
 
-double normalized_roundoff(const Case& c) {
-  if (c.quantization.format == HOTGEMM_FP8_BLOCK) return unit_roundoff(HOTGEMM_BF16);  // that of x's scales
-  return c.dtype != HOTGEMM_F32 ? unit_roundoff(c.dtype) : c.allow_tf32 ? 0x1p-11 : 0x1p-19;
-}
-
 double gelu_tanh(double v) {
   return v / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v)));
 }
@@ -76,7 +71,8 @@ Expected linear(const Case& c, const Token& token, const float* weight, double b
   if (!c.norm_gain) return {value, 0};
   // A normalized x may be rounded to the tensor cores' type. The errors have random signs, so they add in squares.
   const double squares = sum_over(c.k, [=](int64_t i) { return product(i) * product(i); });
-  return {value, 6 * normalized_roundoff(c) * std::abs(token.factor) * std::sqrt(squares) + 0x1p-22 * std::abs(value)};
+  const double term_error = c.dtype != HOTGEMM_F32 ? unit_roundoff(c.dtype) : c.allow_tf32 ? 0x1p-11 : 0x1p-19;
+  return {value, 6 * term_error * std::abs(token.factor) * std::sqrt(squares) + 0x1p-22 * std::abs(value)};
 }
 
 Expected activated(hotgemm_activation activation, Expected gate, Expected up) {

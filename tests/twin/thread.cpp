@@ -22,7 +22,7 @@ T shuffle(const char* instruction, T value, const Source& source_of) {
 }
 
 // No count of warps means all that have not exited.
-void arrive_at_named(int id, std::optional<int> warps, bool waits) {
+void sync_named(int id, std::optional<int> warps) {
   converge("bar.sync", [&] {
     Block& block = this_block();
     NamedBarrier& barrier = block.named_barriers[id];
@@ -31,20 +31,12 @@ void arrive_at_named(int id, std::optional<int> warps, bool waits) {
     barrier.expected = expected;
     const int phase = barrier.phase;
     release_if_complete(barrier, warps.value_or(block.live_warps));
-    barrier.sleepers.wait_until([&] { return !waits || barrier.phase != phase; },
+    barrier.sleepers.wait_until([&] { return barrier.phase != phase; },
                                 [&] {
                                   return concat("named barrier ", id, ", which has ", barrier.arrived, " of ",
                                                 warps.value_or(block.live_warps), " warps");
                                 });
   });
-}
-
-int warps_at_named(int id, int threads) {
-  if (id < 1 || id > 15) fail("there is no named barrier ", id);
-  if (threads <= 0 || threads % kWarpThreads != 0) {
-    fail("a named barrier counts whole warps, not ", threads, " threads");
-  }
-  return threads / kWarpThreads;
 }
 
 }  // namespace
@@ -97,9 +89,14 @@ void sync_warp() {
   converge("bar.warp.sync", [] {});
 }
 
-void sync_block() { arrive_at_named(0, std::nullopt, true); }
-void sync_threads(int id, int threads) { arrive_at_named(id, warps_at_named(id, threads), true); }
-void signal_threads(int id, int threads) { arrive_at_named(id, warps_at_named(id, threads), false); }
+void sync_block() { sync_named(0, std::nullopt); }
+
+void sync_threads(int id, int threads) {
+  if (id < 1 || id > 15) fail("there is no named barrier ", id);
+  if (threads <= 0 || threads % kWarpThreads != 0)
+    fail("a named barrier counts whole warps, not ", threads, " threads");
+  sync_named(id, threads / kWarpThreads);
+}
 
 void cluster_arrive() {
   require_hopper("barrier.cluster");

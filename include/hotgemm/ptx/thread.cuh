@@ -37,11 +37,6 @@ HOTGEMM_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Counts toward that barrier without waiting for it.
-HOTGEMM_DEVICE void signal_threads(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 // The two halves of the barrier among all of a cluster's threads. It orders no memory access by itself.
 HOTGEMM_DEVICE void cluster_arrive() {
   HOTGEMM_HOPPER_ONLY(asm volatile("barrier.cluster.arrive.relaxed;" :: : "memory"));

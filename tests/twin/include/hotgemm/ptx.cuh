@@ -156,7 +156,6 @@ bool elect_one();
 void sync_warp();
 void sync_block();
 void sync_threads(int id, int threads);
-void signal_threads(int id, int threads);
 void cluster_arrive();
 void cluster_wait();
 void wait_for_previous_grid();
