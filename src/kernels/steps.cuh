@@ -152,8 +152,8 @@ class PromotedSteps {
       for (int s = 0; s < kStack; ++s) {
         const int block = seat_.rows.in_weight(tile.row + seat_.lane_row() + s * kStackRows) / kScaleBlock;
         first_scale_[s] = kept(block * seat_.feed.scales.weight_pitch);
-        fetch_block_scale(s, step);
       }
+      fetch_block_scale(0, step);
     }
   }
 
@@ -180,7 +180,7 @@ class PromotedSteps {
       }
       ptx::wgmma_commit();
       promote(s, order, x + kXSlabBytes + lane_index() % 4 * 8);
-      if constexpr (kBlocks) fetch_block_scale(s, next_step);
+      if constexpr (kBlocks) s + 1 < kStack ? fetch_block_scale(s + 1, next_step - 1) : fetch_block_scale(0, next_step);
     }
   }
 
@@ -194,18 +194,18 @@ class PromotedSteps {
 
   HOTGEMM_DEVICE void fetch_block_scale(int s, int step) {
     const auto* scales = static_cast<const float*>(seat_.feed.scales.weight);
-    block_scale_[s] = ptx::load_global<float>(scales + (first_scale_[s] + lesser(step, seat_.feed.steps - 1)));
+    block_scale_ = ptx::load_global<float>(scales + (first_scale_[s] + lesser(step, seat_.feed.steps - 1)));
   }
 
   // The tensor cores idle unless this is over before the other warpgroup's wgmmas are. So as many factors as there are
   // registers for are worked out while our own still run.
   HOTGEMM_DEVICE void promote(int s, int order, SharedAddress x_scales) {
-    constexpr int kSpareRegisters = (kStack * kTokens <= 128 ? 144 : 198) - (kStack + 1) * kTokens / 2;
-    constexpr int kEarly = lesser(kOctets, greater(kSpareRegisters / 2, 3));
+    constexpr int kSpareRegisters = (kStack * kTokens <= 128 ? 142 : 196) - (kStack + 1) * kTokens / 2;
+    constexpr int kEarly = lesser(kOctets, greater(kSpareRegisters / 2, 2));
     const auto factors_of = [&](int octet) -> float2 {
       if constexpr (!kBlocks) return {worth_of_order(order), worth_of_order(order)};
       const auto scales = ptx::load_shared<float2>(x_scales + 32 * octet);
-      return {scales.x * block_scale_[s], scales.y * block_scale_[s]};
+      return {scales.x * block_scale_, scales.y * block_scale_};
     };
     float2 factors[kOctets];
     if constexpr (kBlocks) ptx::sync_warp();  // or the compiler puts these loads between the wgmmas
@@ -227,7 +227,7 @@ class PromotedSteps {
 
   const Seat seat_;
   int first_scale_[kStack] = {};
-  float block_scale_[kStack] = {};
+  float block_scale_ = 0;  // of the next round
   Sums<float, kTokens> partial_ = {};
 };
 
