@@ -34,27 +34,6 @@ HOTGEMM_DEVICE Ring open_ring(const Feed& feed, int loaders, int warps_per_stage
   return ring;
 }
 
-// A block's first loads wait for their tensor maps, which take a trip to DRAM. So `threads` idle threads send for the
-// first steps meanwhile. Any more than these would stand in the way of the ring's own loads.
-template <Format kFormat, int kTokens>
-HOTGEMM_DEVICE void prefetch_first_steps(const Feed& feed, const Epilogue& e, const Tile& tile, int rows, int step,
-                                         int threads) {
-  constexpr Geometry kStep = ring_geometry(kFormat, kTokens);
-  const auto prefetch = [&](const Operand& operand, int count, int step_bytes, auto index_of) {
-    const int lines = step_bytes < 128 ? 2 : 4;
-    const int64_t byte = int64_t{step} * step_bytes + ptx::thread_index() % lines * 128;
-    if (!operand.regular || byte >= operand.row_bytes) return;
-#pragma unroll 1
-    for (int i = ptx::thread_index() / lines; i < count; i += threads / lines) {
-      ptx::prefetch_l2(operand.row(tile.batch, index_of(i)) + byte);
-    }
-  };
-  prefetch(feed.weight, rows, kStep.weight_bytes(), [&](int i) { return e.rows.in_weight(tile.row + i); });
-  if ((tile.row == 0 && !(feed.hack & 2)) || feed.hack & 4) {
-    prefetch(feed.x, lesser(kTokens, e.tokens - tile.token), kStep.x_bytes(), [&](int i) { return tile.token + i; });
-  }
-}
-
 HOTGEMM_DEVICE int3 origin(const Stream& stream, const Tile& tile, int step) {
   const int position = (stream.follows_tokens ? tile.token : tile.row) >> (stream.halved ? 1 : 0);
   const auto on_axis = [&](int axis) { return stream.axis == axis ? position : 0; };
@@ -101,16 +80,17 @@ HOTGEMM_DEVICE void load_tiles(Ring& ring, const Stream& stream, const CUtensorM
 // A narrow tile's x goes by cp.async, from a whole warp. An SM's TMA works through one queue, where these few bytes,
 // which everything waits for, would stand behind all the weights that this kernel and the next have asked for.
 template <int kTokens>
-HOTGEMM_DEVICE void copy_narrow_x(const Feed& feed, int tokens, Ring ring, const Tile& tile, StepRange steps) {
+HOTGEMM_DEVICE void copy_narrow_x(const SwappedParams& p, Ring ring, const Tile& tile, StepRange steps) {
+  const int tokens = p.epilogue.tokens - tile.token;
   const int byte = 16 * lane_index();
-  const uint8_t* first_row = feed.x.row(tile.batch, tile.token);
-  const auto whole_steps = static_cast<int>(feed.x.row_bytes / kNarrowTokenBytes);
+  const uint8_t* first_row = p.x.row(tile.batch, tile.token);
+  const auto whole_steps = static_cast<int>(p.x.row_bytes / kNarrowTokenBytes);
   const auto copy_step = [&](int64_t offset, int bytes) {
-    const SharedAddress to = ring.stage() + feed.streams[kXStream].offset;
+    const SharedAddress to = ring.stage() + p.feed.streams[kXStream].offset;
     const uint8_t* from = first_row + offset;
     ring.wait_until_empty();
 #pragma unroll
-    for (int token = 0; token < kTokens; ++token, from += feed.x.row_stride) {
+    for (int token = 0; token < kTokens; ++token, from += p.x.row_stride) {
       if (token < tokens) ptx::copy_async(to + narrow_x_offset(token, byte), from, bytes);
     }
     ptx::copy_arrive(ring.full());
@@ -123,7 +103,7 @@ HOTGEMM_DEVICE void copy_narrow_x(const Feed& feed, int tokens, Ring ring, const
     copy_step(int64_t{step} * kNarrowTokenBytes + byte, 16);
   }
   if (steps.end > whole_steps) {
-    const int bytes = lesser(greater(static_cast<int>(feed.x.row_bytes % kNarrowTokenBytes) - byte, 0), 16);
+    const int bytes = lesser(greater(static_cast<int>(p.x.row_bytes % kNarrowTokenBytes) - byte, 0), 16);
     copy_step(int64_t{whole_steps} * kNarrowTokenBytes + (bytes > 0 ? byte : 0), bytes);
   }
   ptx::copy_commit();

@@ -82,19 +82,18 @@ struct Feed {
   int steps, stages, step_bytes;
   int share;  // blocks that multicast to each other
   Stream streams[kStreams];
-  Operand weight, x;  // for what goes without a tensor map
   InnerScales scales;
-  int hack;
 };
 
 // Blocks of a cluster are numbered member * split + slice: members share an operand, and slices divide K.
 struct SwappedParams {
   Divisor cluster, split, row_groups;
-  int rows;
+  int rows;          // of a tile
   int ways, crew;    // see swapped.cuh
   int inbox_offset;  // from the start of the ring; 0 means that the inbox reuses it
   TileOrder order;
   Feed feed;
+  Operand weight, x;  // for what goes without a tensor map
   Epilogue epilogue;
   CUtensorMap maps[kStreams];
 };

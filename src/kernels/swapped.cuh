@@ -17,6 +17,20 @@ HOTGEMM_CONSTEXPR int swapped_max_threads(Format format, int tokens) {
   return swapped_max_groups(format, tokens) * kWarpgroupThreads + loader_warps(format) * kWarpThreads;
 }
 
+// The loader's first request waits for its tensor map, which takes a trip to DRAM. So the crews send for the weight's
+// first steps meanwhile. Any more than these would stand in the way of the ring's own loads.
+template <int kStepBytes>
+HOTGEMM_DEVICE void prefetch_first_steps(const SwappedParams& p, const Tile& tile, int step, int threads) {
+  constexpr int kLines = kStepBytes < 128 ? 2 : 4;
+  const Operand& weight = p.weight;
+  const int64_t byte = int64_t{step} * kStepBytes + ptx::thread_index() % kLines * 128;
+  if (!weight.regular || byte >= weight.row_bytes) return;
+#pragma unroll 1
+  for (int row = ptx::thread_index() / kLines; row < p.rows; row += threads / kLines) {
+    ptx::prefetch_l2(weight.row(tile.batch, p.epilogue.rows.in_weight(tile.row + row)) + byte);
+  }
+}
+
 template <Format kFormat, int kTokens>
 __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
     swapped(const __grid_constant__ SwappedParams p) {
@@ -35,8 +49,9 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const StepRange steps{p.split.divide(p.feed.steps * slice).quotient,
                         p.split.divide(p.feed.steps * (slice + 1)).quotient};
   const int row_groups = p.row_groups.value();
-  if (loader < 0 && !(p.feed.hack & 1)) {
-    prefetch_first_steps<kFormat, kTokens>(p.feed, p.epilogue, tile, p.rows, steps.begin, crew_warps * kWarpThreads);
+  if (loader < 0) {
+    prefetch_first_steps<ring_geometry(kFormat, kTokens).weight_bytes()>(p, tile, steps.begin,
+                                                                         crew_warps * kWarpThreads);
   }
   const Inbox inbox{ptx::shared_base() + kHeaderBytes + p.inbox_offset,
                     kTokens / 8,
@@ -52,17 +67,21 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const Ring ring = open_ring(p.feed, kNarrow ? kLoaders - 1 + kWarpThreads : kLoaders, 4 * row_groups);
   // Narrow blocks are small enough for several products to wait on an SM, in the way of the one that can run.
   if (!kNarrow) ptx::let_next_grid_start();
-  // Sums may be sent once all have arrived here. Where the inbox is the ring, the crews arrive when they have left it.
-  if (split && (loader >= 0 || !inbox_reuses_ring)) ptx::cluster_arrive();
+  // Sums may be sent once all have arrived here. Where the inbox is the ring, they arrive when they have left it.
+  if (split && !inbox_reuses_ring) ptx::cluster_arrive();
+  const auto wait_for_cluster = [&] {
+    if (inbox_reuses_ring) ptx::cluster_arrive();
+    ptx::cluster_wait();
+  };
 
   if (loader >= 0) {
     if (copies_x) {
-      copy_narrow_x<kTokens>(p.feed, p.epilogue.tokens - tile.token, ring, tile, steps);
+      copy_narrow_x<kTokens>(p, ring, tile, steps);
     } else if (ptx::elect_one()) {
       run_loader<kFormat, kTokens>(loader, p, ring, sharers, steps, [&](auto f) { f(tile); });
     }
     ptx::sync_warp();
-    if (split) ptx::cluster_wait();
+    if (split) wait_for_cluster();
     return;
   }
 
@@ -79,8 +98,7 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
 
   const auto wait_for_inbox_space = [&] {
     if (split) {
-      if (inbox_reuses_ring) ptx::cluster_arrive();
-      ptx::cluster_wait();
+      wait_for_cluster();
     } else if (inbox_reuses_ring) {
       ptx::sync_threads(1, crew_warps * kWarpThreads);
     }

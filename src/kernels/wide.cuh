@@ -55,12 +55,6 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide(const __grid_constant__ 
     for (int unit = place.quotient; unit < p.order.units; unit += clusters) f(p.order.at(unit, sharers.member));
   };
 
-  if (loader < 0 && !(p.feed.hack & 1)) {
-    prefetch_first_steps<kFormat, kTokens>(p.feed, p.epilogue, p.order.at(place.quotient, sharers.member), kRows, 0,
-                                           kWideGroups * kWarpgroupThreads);
-  }
-  if (loader == 3 && !(p.feed.hack & 8) && p.output != Output::kGeneral && ptx::elect_one())
-    ptx::prefetch_tensor_map(p.out_map);
   Ring ring = open_ring(p.feed, kLoaders, 4 * kWideGroups);
   ptx::let_next_grid_start();
 

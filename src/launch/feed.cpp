@@ -122,8 +122,7 @@ Source scale_source(const Call& call, const InnerScales& scales) {
 
 Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[kStreams]) {
   const Plan& plan = call.plan;
-  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes,       plan.share(), {},
-            operands.weight,          operands.x,  operands.inner_scales, plan.hack};
+  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes, plan.share(), {}, operands.inner_scales};
   const auto add = [&](StreamIndex index, Source source) {
     source.stream.constant = call.constant_weight && !source.stream.follows_tokens;
     for (int i = 0; i < plan.share(); ++i) source.stream.ranks |= 1 << i * plan.split;
@@ -132,7 +131,7 @@ Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[k
   };
   Source weight = operand_source(call, operands.weight, true);
   // A wide ring reaches only a few steps along each row, too few for DRAM to see long runs.
-  if ((plan.info().family == Family::kWide && weight.stream.read_once) || plan.hack & 16) {
+  if (plan.info().family == Family::kWide && weight.stream.read_once) {
     weight.tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   }
   add(kWeightStream, weight);

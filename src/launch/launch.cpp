@@ -77,6 +77,8 @@ void launch(const Call& call) {
                            plan.inbox_offset,
                            order,
                            {},
+                           operands.weight,
+                           operands.x,
                            epilogue,
                            {}};
       params.feed = make_feed(call, operands, params.maps);

@@ -77,7 +77,7 @@ class Search {
       // An operand that few tiles read should leave L2 first. Whether x is still there from its maker, nobody can know.
       choice.read_once = token_tiles(choice) <= 4 ? 1 : 0;
       f(choice);
-      if (choice.read_once == 1 && token_tiles(choice) > weight && shape_.m > 128) {
+      if (choice.read_once == 1 && token_tiles(choice) > weight && shape_.m > 128) {  // a second reader may lag
         choice.read_once = 0;
         f(choice);
       }

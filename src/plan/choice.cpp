@@ -14,14 +14,13 @@ struct Field {
   int Choice::* member;
 };
 
-constexpr std::array<Field, 12> kFields{{{"rows", &Choice::rows},
+constexpr std::array<Field, 11> kFields{{{"rows", &Choice::rows},
                                          {"split", &Choice::split},
                                          {"ways", &Choice::ways},
                                          {"share_x", &Choice::share_x},
                                          {"share_weight", &Choice::share_weight},
                                          {"stages", &Choice::stages},
                                          {"crew", &Choice::crew},
-                                         {"hack", &Choice::hack},
                                          {"band", &Choice::band},
                                          {"own_inbox", &Choice::own_inbox},
                                          {"read_once", &Choice::read_once},

@@ -19,7 +19,6 @@ struct Choice {
   int crew = 1;          // swapped: warpgroups that share the epilogue of 64 rows
   int own_inbox = 0;     // swapped: partial sums have room of their own, which spares a cluster barrier
   int stages = 0;
-  int hack = 0;
   int band = 1;       // see tile_order.h
   int read_once = 0;  // which operands leave L2 first: 1 for the weight, plus 2 for x
   int gather = 0;     // portable: read an operand where it is, however it lies, rather than pack it

@@ -77,7 +77,6 @@ Survey take_survey() {
 void cover(const Samples& samples, std::set<std::string>& covered) {
   for (const auto& [trait, sample] : samples) {
     if (covered.contains(trait)) continue;
-    if (getenv("TRACE")) std::cerr << sample.plan.text << " m=" << sample.problem.m << " k=" << sample.problem.k << std::endl;
     EXPECT_TRUE(Product(sample.problem).is_right(sample.plan.text));
     for (const std::string& also : traits_of(sample.problem, sample.plan)) covered.insert(also);
   }
@@ -114,7 +113,6 @@ TEST_P(Smoke, EveryTraitAndFormat) {
     if (any.plan.family != GetParam()) continue;
     cover(samples, covered);
     if (covered.insert(kernel.substr(0, kernel.rfind('_'))).second) {
-      if (getenv("TRACE")) std::cerr << any.plan.text << std::endl;
       EXPECT_TRUE(Product(any.problem).is_right(any.plan.text));
     }
   }
