@@ -12,9 +12,9 @@ constexpr int kScaleBlock = 128;  // the side of a block that shares a scale, in
 // An int4 group's entry is its fp32 scale, whose lowest bits give way to the zero point. A 16-bit scale loses nothing.
 constexpr uint32_t kZeroPointMask = 31;
 
-// Codes: n rows of `row_bytes`, padded with zeros to whole steps. 8-bit codes are in their natural order. For the
-// others
-//   see `code_bit`. An int4 code is unsigned, and a ternary one is -1, 0 or 1 in two's complement.
+// Codes: n rows of `row_bytes`, padded with zeros to whole steps. 8-bit codes are in their natural order.
+//   For the others see `code_bit`.
+//   An int4 code is unsigned, and a ternary one is -1, 0 or 1 in two's complement.
 // Scales, of four bytes each, in `scale_rows` rows of `scale_pitch`, padded with zeros:
 //   int4: [group][weight row]    fp8_block: [block of weight rows][block of K]    others: [0][weight row]
 // Order, if the weight is reordered: k values of int32. Column j of the codes multiplies column order[j] of x.

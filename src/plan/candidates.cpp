@@ -89,8 +89,8 @@ class Search {
 
   void add_direct(Choice choice) {
     if (shape_.batch_invariant || choice.info().tokens != round_up(shape_.m, 8)) return;
-    // Direct needs a large L1, so it cannot overlap with other families. In a fused layer that costs more than it
-    // gains.
+    // Direct needs a large L1, so it cannot overlap with other families.
+    // In a fused layer that costs more than it gains.
     if ((shape_.prepared || shape_.output == Output::kAdded || shape_.gated) && 1.0 * shape_.n * shape_.k > 4e6) return;
     for (const int split : {1, 2, 4, 8}) {
       for (const int ways : {4, 8, 16}) {
