@@ -96,20 +96,17 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const Finisher<kFormat, kTokens <= 16 ? 1 : 4> finisher(p.epilogue, tile.batch, tile.row + row,
                                                           lesser(p.rows - row, kGroupRows));
 
-  const auto wait_for_inbox_space = [&] {
-    if (split) {
-      wait_for_cluster();
-    } else if (inbox_reuses_ring) {
-      ptx::sync_threads(1, crew_warps * kWarpThreads);
-    }
-  };
   if (multiplies) {
     Ring turns = ring.every(p.ways, hand);
     product.run(turns, tile, {steps.begin + hand, ptx::warp_uniform(steps.end)}, p.ways, [] {});
-    wait_for_inbox_space();
+    if (split) {
+      wait_for_cluster();
+    } else if (inbox_reuses_ring) {
+      ptx::sync_threads(2, row_groups * p.ways * kWarpgroupThreads);
+    }
     inbox.send<kTokens / 8>(row + warp % 4 * 16, hand, [&](int octet) { return product.sums(0, octet); });
-  } else {
-    wait_for_inbox_space();
+  } else if (split) {
+    wait_for_cluster();
   }
   ptx::sync_threads(1, crew_warps * kWarpThreads);
   inbox.wait();

@@ -32,7 +32,7 @@ HOTGEMM_DEVICE bool elect_one() {
 HOTGEMM_DEVICE void sync_warp() { __syncwarp(); }
 HOTGEMM_DEVICE void sync_block() { __syncthreads(); }
 
-// Named barrier `id`, from 1 to 15, among `threads` threads in whole warps.
+// Named barrier `id`, from 1 to 15, among `threads` threads in whole warps. All of them reach the same call.
 HOTGEMM_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
