@@ -19,12 +19,13 @@ __device__ __noinline__ void gather(SharedAddress to, const uint8_t* from, int64
   ptx::store_shared(to, uint4{words[0], words[1], words[2], words[3]});
 }
 
-// One of kThreads threads that copy kRows rows of an operand, step by step. Rows past its end repeat the last, and
-// columns past its end are zero.
+// One of kThreads threads that copy kRows rows of an operand, step by step. Rows past its end repeat the last or
+// are skipped, and columns past its end are zero.
 template <Format kFormat, int kRows, int kSlabs, int kRowBytes, int kThreads>
 class Copier {
  public:
-  HOTGEMM_DEVICE Copier(const Operand& operand, const Rows& rows, int batch, int first_row) : operand_(operand) {
+  HOTGEMM_DEVICE Copier(const Operand& operand, const Rows& rows, int batch, int first_row)
+      : operand_(operand), rows_left_(rows.count - first_row - row()) {
 #pragma unroll
     for (int lap = 0; lap < kLaps; ++lap) {
       from_[lap] = kept(operand.row(batch, rows.in_weight(first_row + lap * kLapRows + row())) + byte());
@@ -57,6 +58,8 @@ class Copier {
  private:
   static constexpr int kLapRows = kThreads * 16 / kRowBytes;
   static constexpr int kLaps = kRows / kLapRows;
+  // A narrow tile's x. With few tokens, every block would ask L2 for the same line sixteen times over.
+  static constexpr bool kSkipsSpareRows = kRows <= 16;
 
   static HOTGEMM_DEVICE int row() { return ptx::thread_index() % kThreads * 16 / kRowBytes; }
   static HOTGEMM_DEVICE int byte() { return ptx::thread_index() * 16 % kRowBytes; }
@@ -66,12 +69,14 @@ class Copier {
 #pragma unroll
     for (int i = 0; i < kSlabs * kLaps; ++i) {
       const int slab = i / kLaps, lap = i % kLaps;
+      if (kSkipsSpareRows && lap * kLapRows >= rows_left_) continue;
       f(Slab<kRowBytes>{to + slab * kRows * kRowBytes}.at(row() + lap * kLapRows, byte()), from_[lap],
         slab * kRowBytes);
     }
   }
 
   const Operand& operand_;
+  const int rows_left_;
   const uint8_t* from_[kLaps];
 };
 
