@@ -96,7 +96,7 @@ class NarrowSteps {
   const Seat seat_;
   // Where in a stage this lane reads each of them.
   const uint32_t codes_;
-  const int entries_[2];
+  const int entries_[2];  // NOLINT(modernize-use-default-member-init): they follow from the seat
   uint32_t x_[kOctets] = {};
 };
 

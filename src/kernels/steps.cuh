@@ -135,7 +135,7 @@ class DecodedSteps {
   const Seat seat_;
   // Where this lane reads each of them.
   const uint32_t codes_;
-  const int entries_[2];
+  const int entries_[2];  // NOLINT(modernize-use-default-member-init): they follow from the seat
 };
 
 template <Format kFormat, int kStack, int kTokens>
