@@ -24,6 +24,7 @@ std::string why(const Plan& plan, const Shape& shape, const Device& device) {
     text += concat("; ", plan.units * plan.share(), " tiles alone would not fill ", device.sms, " SMs evenly");
   if (shape.batch_invariant) text += "; K is divided alike for every M";
   if (plan.scratch.prepared_x) text += "; a small kernel norms, reorders or quantizes x first";
+  if (plan.own_x != 0) text += "; each block norms or quantizes x for itself";
   if (shape.format == Format::kF32) {
     text += "; each fp32 value is split into three bf16 terms first";
   } else if (plan.scratch.packed_x || plan.scratch.packed_weight) {

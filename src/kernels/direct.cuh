@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
 
   const Finisher<kFormat, 1> finisher(p.epilogue, tile.batch, tile.row, kRows);
   if (warp < kTiles) {
-    inbox.send<kOctets>(16 * warp, 0, [&](int octet) {
+    inbox.send<kOctets>(inbox.slot(16 * warp, 0), [&](int octet) {
       float4 total{};
 #pragma unroll 4
       for (int w = 0; w < warps; ++w) {

@@ -11,21 +11,36 @@ namespace hotgemm {
 struct RowTerms {
   float scale, bias;
 
+  [[nodiscard]] HOTGEMM_DEVICE RowTerms times(float alpha) const { return {alpha * scale, bias}; }
   [[nodiscard]] HOTGEMM_DEVICE float operator()(float sum) const { return fmaf(sum, scale, bias); }
 };
 
+// Without alpha, so that nothing waits for the scale's load before it is needed.
 template <Format kFormat>
 HOTGEMM_DEVICE RowTerms row_terms(const Epilogue& e, int row) {
   row = e.rows.in_weight(row);
-  RowTerms terms{e.alpha, 0};
-  if constexpr (has_outer_scales(kFormat)) terms.scale *= ptx::load_global<float>(e.row_scales + row);
+  RowTerms terms{1, 0};
   if (e.bias.data != nullptr) terms.bias = load_element(e.bias, 0, 0, row);
+  if constexpr (has_outer_scales(kFormat)) terms.scale = ptx::load_global<float>(e.row_scales + row);
   return terms;
 }
 
 // The scales of an even token and the next.
 HOTGEMM_DEVICE float2 token_scales(const Epilogue& e, int token) {
   return ptx::load_global<float2>(e.token_scales + lesser(token, (e.tokens - 1) & ~1));
+}
+
+// A lane's way through a run of patches.
+struct Route {
+  Patches patches;  // from the lane's own sums and token on
+  int end;          // of the tokens
+  uint8_t* out;     // of the first token
+};
+
+HOTGEMM_DEVICE Route kept(Route route) {
+  route.patches.first = kept(route.patches.first);
+  route.patches.token = kept(route.patches.token);
+  return {route.patches, kept(route.end), kept(route.out)};
 }
 
 // Four warps finish 64 rows: each warp a pair of tokens from every patch, and each lane a pair of rows. kBatch patches
@@ -43,20 +58,30 @@ class Finisher {
     terms_[1] = row_terms<kFormat>(e, row + 1);
   }
 
-  HOTGEMM_DEVICE void finish(Patches patches) const {
-    if (columns_ <= 0) return;
+  [[nodiscard]] HOTGEMM_DEVICE Route route(Patches patches) const {
     const int token_pair = ptx::thread_index() / kWarpThreads % 4;
     patches.first += patch_offset(token_pair, 2 * lane_index());
     patches.token += 2 * token_pair;
-    const int end = lesser(e_.tokens, patches.token + patches.count * patches.token_stride);
+    const int end = columns_ <= 0 ? 0 : lesser(e_.tokens, patches.token + patches.count * patches.token_stride);
+    return {patches, end, address_of(e_.out, batch_, patches.token, column_)};
+  }
+
+  HOTGEMM_DEVICE void finish(const Patches& patches) const {
+    finish(route(patches), [&](int token) { return token_scales(e_, token); });
+  }
+
+  // scales_of(token) stands for token_scales.
+  template <class ScalesOf>
+  HOTGEMM_DEVICE void finish(Route route, ScalesOf scales_of) const {
+    Patches& patches = route.patches;
 #pragma unroll 1
-    while (patches.token < end) {
-      Values values{patches.token, patches.token_stride, end, {}};
+    while (patches.token < route.end) {
+      Values values{patches.token, patches.token_stride, route.end, {}};
       add_up(values, patches);
-      scale(values);
+      scale(values, scales_of);
       if (e_.activation != HOTGEMM_IDENTITY) activate(values);
       if (e_.addend.data != nullptr) add_addend(values);
-      store(values);
+      store(values, route.out);
       patches.first += kBatch * patches.stride;
       patches.count -= kBatch;
       patches.token += kBatch * patches.token_stride;
@@ -93,14 +118,16 @@ class Finisher {
     }
   }
 
-  HOTGEMM_DEVICE void scale(Values& values) const {
+  template <class ScalesOf>
+  HOTGEMM_DEVICE void scale(Values& values, ScalesOf scales_of) const {
+    const RowTerms even = terms_[0].times(e_.alpha), odd = terms_[1].times(e_.alpha);
     for_each_token([&](int i) {
       float factor = 1;
       if constexpr (has_outer_scales(kFormat)) {
-        const float2 both = token_scales(e_, values.token(i & ~1));
+        const float2 both = scales_of(values.token(i & ~1));
         factor = i % 2 == 0 ? both.x : both.y;
       }
-      values.pairs[i] = {terms_[0](values.pairs[i].x * factor), terms_[1](values.pairs[i].y * factor)};
+      values.pairs[i] = {even(values.pairs[i].x * factor), odd(values.pairs[i].y * factor)};
     });
   }
 
@@ -135,33 +162,37 @@ class Finisher {
     }
   }
 
-  HOTGEMM_DEVICE void store(const Values& values) const {
+  // Moves `to` on to the next batch.
+  HOTGEMM_DEVICE void store(const Values& values, uint8_t*& to) const {
     if (e_.out.dtype == HOTGEMM_F32) {
-      store_as<float2, float>(values, [](float2 pair) { return pair; }, [](float2 pair) { return pair; });
+      store_as<float2, float>(values, to, [](float2 pair) { return pair; }, [](float2 pair) { return pair; });
     } else {
-      const auto round = [&](float2 pair) { return round_pair(pair.x, pair.y, e_.out.dtype); };
-      store_as<uint32_t, uint16_t>(values, round, [](uint32_t pair) {
+      const auto round = [&](float2 pair) { return kept(round_pair(pair.x, pair.y, e_.out.dtype)); };
+      store_as<uint32_t, uint16_t>(values, to, round, [](uint32_t pair) {
         return ushort2{static_cast<uint16_t>(pair), static_cast<uint16_t>(pair >> 16)};
       });
     }
   }
 
+  // Only the stores themselves are conditional, or each would get a branch of its own.
   template <class Pair, class Single, class Round, class Halves>
-  HOTGEMM_DEVICE void store_as(const Values& values, Round round, Halves halves) const {
+  HOTGEMM_DEVICE void store_as(const Values& values, uint8_t*& to, Round round, Halves halves) const {
     constexpr int64_t kBytes = sizeof(Single);
-    uint8_t* const first = address_of(e_.out, batch_, 0, column_);
-    const auto address = [&](int i) { return first + values.token(i) * (e_.out.row_stride * kBytes); };
-    if (e_.paired && columns_ == 2) {
+    const int64_t pitch = e_.out.row_stride * kBytes, leap = (values.stride - 1) * pitch;
+    const auto for_each_pair = [&](auto f) {
       for_each_token([&](int i) {
-        if (values.token(i) < values.end) ptx::store_global<Pair>(address(i), round(values.pairs[i]));
+        f(round(values.pairs[i]), values.token(i) < values.end);
+        to = kept(to + (i % 2 == 0 ? pitch : leap));
       });
-      return;
+    };
+    if (e_.paired && columns_ == 2) {
+      return for_each_pair([&](Pair pair, bool wanted) {
+        if (wanted) ptx::store_global(to, pair);
+      });
     }
-    for_each_token([&](int i) {
-      if (values.token(i) >= values.end) return;
-      const auto both = halves(round(values.pairs[i]));
-      ptx::store_global<Single>(address(i), both.x);
-      if (columns_ == 2) ptx::store_global<Single>(address(i) + e_.out.column_stride * kBytes, both.y);
+    for_each_pair([&](Pair pair, bool wanted) {
+      if (wanted) ptx::store_global<Single>(to, halves(pair).x);
+      if (wanted && columns_ == 2) ptx::store_global<Single>(to + e_.out.column_stride * kBytes, halves(pair).y);
     });
   }
 

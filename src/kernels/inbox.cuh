@@ -25,21 +25,32 @@ struct Inbox {
     ptx::fence_barrier_init();
   }
 
-  // Sends sums_of(octet) for each octet, from a warp that has the tile's 16 rows from `row` on.
+  // Where a lane's sums of the first octet go, in a warp that has the tile's 16 rows from `row` on.
+  [[nodiscard]] HOTGEMM_DEVICE SharedAddress slot(int row, int way) const {
+    return base + row / kGroupRows * group_bytes() + (slice * ways + way) * kPatchBytes +
+           fragment_offset(row % kGroupRows);
+  }
+
+  // Sends sums_of(octet) for each octet. A branch an octet adds up, so the usual splits get code without any.
   template <int kOctets, class SumsOf>
-  HOTGEMM_DEVICE void send(int row, int way, SumsOf sums_of) const {
-    SharedAddress to = base + row / kGroupRows * group_bytes() + (slice * ways + way) * kPatchBytes +
-                       fragment_offset(row % kGroupRows);
+  HOTGEMM_DEVICE void send(SharedAddress slot, SumsOf sums_of) const {
+    if (kOctets <= 2 || split.value() > 2) return deal<kOctets>(slot, split.value(), slice, sums_of);
+    if (split.value() == 1) return deal<kOctets>(slot, 1, 0, sums_of);
+    slice == 0 ? deal<kOctets>(slot, 2, 0, sums_of) : deal<kOctets>(slot, 2, 1, sums_of);
+  }
+
+  template <int kOctets, class SumsOf>
+  HOTGEMM_DEVICE void deal(SharedAddress to, int owners, int self, SumsOf sums_of) const {
     int owner = 0;
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      if (owner == slice) {
+      if (owner == self) {
         ptx::store_shared(to, sums_of(octet));
       } else {
         const int rank = first_rank + owner;
         ptx::store_async(ptx::in_block(to, rank), sums_of(octet), ptx::in_block(barrier(), rank));
       }
-      if (++owner == split.value()) {
+      if (++owner == owners) {
         owner = 0;
         to += row_groups * group_bytes();
       }

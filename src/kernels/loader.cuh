@@ -12,7 +12,7 @@ namespace hotgemm {
 // The blocks of the cluster that fill each other's rings: `count` ranks, `stride` apart.
 struct Sharers {
   int count, first_rank, stride;
-  int member;  // which of them this block is
+  Member member;  // which of them this block is
 };
 
 // Never empty.
@@ -34,8 +34,18 @@ HOTGEMM_DEVICE Ring open_ring(const Feed& feed, int loaders, int warps_per_stage
   return ring;
 }
 
+template <class Params>
+HOTGEMM_DEVICE void prefetch_maps(const Params& p, int stream) {
+  ptx::prefetch_tensor_map(p.maps.usual[stream]);
+  if (p.feed.streams[stream].ragged_bytes != 0) ptx::prefetch_tensor_map(p.maps.ragged[stream]);
+}
+
+HOTGEMM_DEVICE int start_of(const Stream& stream, const Tile& tile) {
+  return lesser(stream.follows_tokens ? tile.token : tile.row, stream.last_tile);
+}
+
 HOTGEMM_DEVICE int3 origin(const Stream& stream, const Tile& tile, int step) {
-  const int position = (stream.follows_tokens ? tile.token : tile.row) >> (stream.halved ? 1 : 0);
+  const int position = start_of(stream, tile) >> (stream.halved ? 1 : 0);
   const auto on_axis = [&](int axis) { return stream.axis == axis ? position : 0; };
   return {on_axis(0) + step * stream.inner_step, on_axis(1) + step * stream.middle_step,
           on_axis(2) + (stream.batched ? tile.batch : 0)};
@@ -44,32 +54,38 @@ HOTGEMM_DEVICE int3 origin(const Stream& stream, const Tile& tile, int step) {
 // A lone thread pays some twenty clocks for each branch, and a small step is due every two hundred. So the usual cases
 // get loops without any: kBoxes is the stream's own count, or 0 for any count.
 template <int kBoxes, bool kMayMulticast, class ForEachTile>
-HOTGEMM_DEVICE void load_tiles(Ring& ring, const Stream& stream, const CUtensorMap& map, const Sharers& sharers,
-                               StepRange steps, ForEachTile for_each_tile) {
-  const bool multicast = kMayMulticast && (kBoxes != 0 || stream.multicast);
+HOTGEMM_DEVICE void load_tiles(Ring& ring, const Stream& stream, const Maps& maps, StreamIndex index,
+                               const Sharers& sharers, StepRange steps, ForEachTile for_each_tile) {
+  const bool multicast = kMayMulticast && (kBoxes != 0 || stream.sharers > 1);
   const Eviction eviction = stream.read_once ? Eviction::kFirst : Eviction::kNormal;
-  const auto ranks = static_cast<uint16_t>(stream.ranks << sharers.first_rank);
-  const auto load_box = [&](int3 at, int box) {
+  const Member& member = sharers.member;
+  const int set = stream.follows_tokens ? member.token : member.row;
+  const auto ranks = static_cast<uint16_t>(stream.ranks << (sharers.first_rank + set * stream.next_ranks));
+  const auto load_box = [&](const CUtensorMap& map, int3 at, int box) {
     const SharedAddress to = ring.stage() + stream.offset + box * stream.box_bytes;
     at.x += box * stream.box_distance;
     multicast ? ptx::tma_multicast(to, map, at, ring.full(), eviction, ranks)
               : ptx::tma_load(to, map, at, ring.full(), eviction);
   };
 
-  int until_turn = sharers.member;  // sharers take turns, each loading a whole step for all
-  for_each_tile([&](const Tile& tile) {
+  // Sharers take turns, each loading a whole step for all.
+  int until_turn = stream.follows_tokens ? member.row : member.token;
+  for_each_tile([&](const Tile& tile, bool /*last*/) {
     int3 at = origin(stream, tile, steps.begin);
+    const bool ragged = index != kScaleStream && stream.ragged_bytes != 0 && start_of(stream, tile) == stream.last_tile;
+    const CUtensorMap& map = ragged ? maps.ragged[index] : maps.usual[index];
+    const int bytes = ragged ? stream.ragged_bytes : stream.landing_bytes;
     int left = steps.end - steps.begin;
     if (!stream.constant) ptx::wait_for_previous_grid();
 #pragma unroll 1
     do {
       ring.wait_until_empty();
-      ptx::barrier_expect(ring.full(), stream.landing_bytes);
+      ptx::barrier_expect(ring.full(), bytes);
       if (!multicast || until_turn == 0) {
 #pragma unroll(kBoxes != 0 ? kBoxes : 1)
-        for (int box = 0; box < (kBoxes != 0 ? kBoxes : stream.boxes); ++box) load_box(at, box);
+        for (int box = 0; box < (kBoxes != 0 ? kBoxes : stream.boxes); ++box) load_box(map, at, box);
       }
-      until_turn = (until_turn == 0 ? sharers.count : until_turn) - 1;
+      until_turn = (until_turn == 0 ? stream.sharers : until_turn) - 1;
       at.x += stream.inner_step;
       at.y += stream.middle_step;
       ring.advance();
@@ -117,11 +133,11 @@ HOTGEMM_DEVICE void run_loader(int loader, const Params& p, Ring ring, const Sha
   const auto run = [&](StreamIndex index, auto usual_boxes) {
     const Stream& stream = p.feed.streams[index];
     if (stream.boxes != usual_boxes.value) {
-      load_tiles<0, true>(ring, stream, p.maps[index], sharers, steps, for_each_tile);
-    } else if (index != kScaleStream && stream.multicast) {
-      load_tiles<usual_boxes.value, true>(ring, stream, p.maps[index], sharers, steps, for_each_tile);
+      load_tiles<0, true>(ring, stream, p.maps, index, sharers, steps, for_each_tile);
+    } else if (index != kScaleStream && stream.sharers > 1) {
+      load_tiles<usual_boxes.value, true>(ring, stream, p.maps, index, sharers, steps, for_each_tile);
     } else {
-      load_tiles<usual_boxes.value, false>(ring, stream, p.maps[index], sharers, steps, for_each_tile);
+      load_tiles<usual_boxes.value, false>(ring, stream, p.maps, index, sharers, steps, for_each_tile);
     }
   };
   if (loader == kWeightStream) {

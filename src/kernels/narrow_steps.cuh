@@ -39,10 +39,13 @@ class NarrowSteps {
   }
 
   template <int kRunWords>
-  HOTGEMM_DEVICE void multiply(std::integral_constant<int, kRunWords> /*variant*/, SharedAddress stage, int /*next*/) {
+  HOTGEMM_DEVICE void multiply(std::integral_constant<int, kRunWords> /*variant*/, SharedAddress stage, int next_step) {
+    const bool own_x = can_own_x(kFormat, kTokens) && seat_.feed.own_x;
+    const SharedAddress x =
+        own_x ? ptx::shared_base() + (next_step - seat_.first_next_step) * kNarrowTokenBytes : stage;
     // Both halves at once hide an mma's latency, where there are registers for that.
 #pragma unroll(kRunWords == kWords && kOctets == 1 ? 2 : 1)
-    for (int half = 0; half < 2; ++half) multiply_half<kRunWords>(stage, half);
+    for (int half = 0; half < 2; ++half) multiply_half<kRunWords>(stage, x + half * kNarrowTokenBytes / 2, half);
   }
 
   Sums<SumOf<Operand>, kTokens> sums[1];
@@ -53,11 +56,10 @@ class NarrowSteps {
   using Octets = Sums<SumOf<Operand>, kTokens>;
 
   template <int kRunWords>
-  HOTGEMM_DEVICE void multiply_half(SharedAddress stage, int half) {
+  HOTGEMM_DEVICE void multiply_half(SharedAddress stage, SharedAddress x, int half) {
     const uint4 low = ptx::load_matrices<false>(stage + (codes_ ^ 64 * half));
     const uint4 high = ptx::load_matrices<false>(stage + (codes_ ^ (64 * half + 32)));
     const uint2 words[kWords] = {{low.x, low.y}, {low.z, low.w}, {high.x, high.y}, {high.z, high.w}};
-    const SharedAddress x = stage + half * kNarrowTokenBytes / 2;
 #pragma unroll
     for (int first = 0; first < kWords; first += kRunWords) {
       const auto multiply_run = [&](Octets& into, const auto& codecs) {

@@ -10,7 +10,7 @@ namespace hotgemm {
 template <Format kFormat, int kStack, int kTokens>
 class Outbox {
  public:
-  HOTGEMM_DEVICE Outbox(const WideParams& p, SharedAddress staging, int barrier)
+  HOTGEMM_DEVICE Outbox(const PersistentParams& p, SharedAddress staging, int barrier)
       : p_(p), staging_(staging), barrier_(barrier) {}
 
   // Reads a tile's addend, as it lies, into the registers that its results will take. The outbox must be empty.
@@ -22,8 +22,10 @@ class Outbox {
     const int token = corner.token + lane_index() / 4;
     const uint8_t* const first = address_of(e.addend, corner.batch, token, row + lane_index() % 4 * 2);
     const uint8_t* from = first;
+    int previous = 0;
     for_each_octet(kStack, [&](uint32_t& upper, uint32_t& lower, int s, int octet) {
-      from = octet == 0 ? first + 2 * s * kStackRows : from + 16 * e.addend.row_stride;
+      from = octet == 0 ? first + 2 * s * kStackRows : from + (octet - previous) * 16 * e.addend.row_stride;
+      previous = octet;
       const int rows_left = token + 8 * octet < e.tokens ? e.rows.count - row - s * kStackRows : 0;
       upper = rows_left > 0 ? ptx::load_global<uint32_t>(from) : 0;
       lower = rows_left > 8 ? ptx::load_global<uint32_t>(from + 16) : 0;
@@ -49,21 +51,25 @@ class Outbox {
   HOTGEMM_DEVICE void send_round() {
     ptx::tma_store_wait<0>();
     ptx::sync_threads(barrier_, kWarpgroupThreads);
-    const int lane = lane_index();
-    const SharedAddress to = Slab<>{staging_}.at(lane / 16 * 8 + lane % 8, warp() * 32 + lane / 8 % 2 * 16);
+    const SharedAddress to = lane_address(staging_);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      if (i / kRoundPieces == round_) ptx::store_matrices_transposed(to + i % kRoundPieces * kPieceBytes, pieces_[i]);
+      if (i / kRoundPieces == round_) ptx::store_matrices<true>(to + i % kRoundPieces * kOutPieceBytes, pieces_[i]);
     }
-    ptx::fence_async_proxy();
-    ptx::sync_threads(barrier_, kWarpgroupThreads);
-    if (ptx::elect_one()) {
-#pragma unroll
-      for (int lap = 0; lap < ceil_div(kRoundPieces, 4); ++lap) store_piece(4 * lap + warp());
-      ptx::tma_store_commit();
-    }
-    ptx::sync_warp();
+    store_pieces<kRoundPieces>(round_ * kRoundPieces, staging_);
     ++round_;
+  }
+
+  // Sends a whole tile through a stage of the ring, which has room for it, and so never waits for a store.
+  HOTGEMM_DEVICE void send_through(SharedAddress stage) const {
+    static_assert(kPieces * kOutPieceBytes <=
+                  kStack * kStackRows * geometry(kFormat).weight_bytes() + kTokens * geometry(kFormat).x_bytes());
+    const SharedAddress to = lane_address(stage);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      ptx::store_matrices<true>(to + i * kOutPieceBytes, pieces_[i]);
+      if (i % 4 == 3 || i == kPieces - 1) store_pieces<4>(i / 4 * 4, stage + i / 4 * 4 * kOutPieceBytes);
+    }
   }
 
   HOTGEMM_DEVICE void send_all() {
@@ -72,12 +78,14 @@ class Outbox {
   }
 
  private:
-  static constexpr int kPieceBytes = 16 * kSlabRowBytes;
-  static constexpr int kRowPieces = kTokens / 16;
+  static constexpr int kRowPieces = ceil_div(kTokens, 16);
   static constexpr int kPieces = kStack * kRowPieces;
-  static constexpr int kRoundPieces = staging_bytes(kFormat) / kPieceBytes;
+  static constexpr int kRoundPieces = staging_bytes(kFormat, kStack* kStackRows, kTokens) / kOutPieceBytes;
 
   static HOTGEMM_DEVICE int warp() { return ptx::thread_index() / kWarpThreads % 4; }
+
+  // Where the tokens are an odd number of octets, a stack's last piece overlaps the one before.
+  static HOTGEMM_CONSTEXPR int first_token(int piece) { return lesser(piece % kRowPieces * 16, kTokens - 16); }
 
   [[nodiscard]] HOTGEMM_DEVICE bool is(Output output) const {
     return outbox_takes(output, kFormat, kStack * kStackRows, kTokens) && p_.output == output;
@@ -89,8 +97,8 @@ class Outbox {
   HOTGEMM_DEVICE void for_each_octet(int stacks, F f) {
 #pragma unroll
     for (int i = 0; i < stacks * kRowPieces; ++i) {
-      f(pieces_[i].x, pieces_[i].y, i / kRowPieces, i % kRowPieces * 2);
-      f(pieces_[i].z, pieces_[i].w, i / kRowPieces, i % kRowPieces * 2 + 1);
+      f(pieces_[i].x, pieces_[i].y, i / kRowPieces, first_token(i) / 8);
+      f(pieces_[i].z, pieces_[i].w, i / kRowPieces, first_token(i) / 8 + 1);
     }
   }
 
@@ -101,7 +109,8 @@ class Outbox {
     RowTerms terms[kStack][2];
 #pragma unroll
     for (int i = 0; i < 2 * kStack; ++i) {
-      terms[i / 2][i % 2] = row_terms<kFormat>(e, row + i / 2 * kStackRows + i % 2 * 8 + lane_index() / 4);
+      terms[i / 2][i % 2] =
+          row_terms<kFormat>(e, row + i / 2 * kStackRows + i % 2 * 8 + lane_index() / 4).times(e.alpha);
     }
     const auto scaled = [&](int s, int octet) {
       float2 by{1, 1};
@@ -142,14 +151,31 @@ class Outbox {
     }
   }
 
-  HOTGEMM_DEVICE void store_piece(int slot) const {
-    const int piece = round_ * kRoundPieces + slot;
-    const int3 at{corner_.row + piece / kRowPieces * kStackRows, corner_.token + piece % kRowPieces * 16,
-                  corner_.batch};
-    if (slot < kRoundPieces && piece < pieces_in_use()) ptx::tma_store(p_.out_map, at, staging_ + slot * kPieceBytes);
+  // Where this lane points stmatrix, in a piece.
+  static HOTGEMM_DEVICE SharedAddress lane_address(SharedAddress piece) {
+    const int lane = lane_index();
+    return Slab<>{piece}.at(lane / 16 * 8 + lane % 8, warp() * 32 + lane / 8 % 2 * 16);
   }
 
-  const WideParams& p_;
+  // Once all four warps have written them, they take turns to store kCount pieces from `first` on.
+  template <int kCount>
+  HOTGEMM_DEVICE void store_pieces(int first, SharedAddress from) const {
+    ptx::fence_async_proxy();
+    ptx::sync_threads(barrier_, kWarpgroupThreads);
+    if (ptx::elect_one()) {
+#pragma unroll
+      for (int lap = 0; lap < ceil_div(kCount, 4); ++lap) {
+        const int slot = 4 * lap + warp();
+        const int piece = first + slot;
+        const int3 at{corner_.row + piece / kRowPieces * kStackRows, corner_.token + first_token(piece), corner_.batch};
+        if (slot < kCount && piece < pieces_in_use()) ptx::tma_store(p_.out_map, at, from + slot * kOutPieceBytes);
+      }
+      ptx::tma_store_commit();
+    }
+    ptx::sync_warp();
+  }
+
+  const PersistentParams& p_;
   const SharedAddress staging_;
   const int barrier_;
   Tile corner_ = {};

@@ -62,30 +62,51 @@ struct Operand {
   }
 };
 
+// x as the caller gave it, and what must be done to it. Absent parts are null.
+struct RawX {
+  Matrix x, gain;
+  const int* order;
+  int k;
+  float epsilon;
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool normed() const { return gain.data != nullptr; }
+};
+
 // How one loader warp walks its tensor map. Each step takes `boxes` boxes, which lie side by side in the innermost
 // dimension.
 struct Stream {
   int offset;  // of its first box within a step's shared memory
   int boxes, box_bytes, box_distance;
   int landing_bytes;  // of a step: fewer than the boxes take up, where the operand is smaller than a tile
+  int last_tile;      // its first row or token. Tiles past it, which only fill up a cluster, load it again.
+  int ragged_bytes;   // of a step of that tile, if it has a map of its own, or else 0
   int inner_step, middle_step;
-  uint16_t ranks;  // of the sharers of slice 0, as bits
-  uint8_t axis;    // the dimension that the tile's position goes into
-  bool follows_tokens, halved, batched, multicast, read_once;
+  // The blocks that multicast it to each other: how many, the first such set's ranks as bits, and the shift to the
+  // next.
+  int sharers, ranks, next_ranks;
+  uint8_t axis;  // the dimension that the tile's position goes into
+  bool follows_tokens, halved, batched, read_once;
   bool constant;  // may be loaded before the previous kernel has ended
 };
 
 enum StreamIndex : uint8_t { kWeightStream, kXStream, kScaleStream, kStreams };
 
+// TMA takes several times as long over a row that it must fill with zeros as over one that it reads. So a ragged last
+// tile has a smaller box. What its stage holds beyond that goes into sums that are dropped.
+struct Maps {
+  CUtensorMap usual[kStreams], ragged[kScaleStream];
+};
+
 // The ring of the kernels that use TMA. A stage holds one step.
 struct Feed {
   int steps, stages, step_bytes;
-  int share;  // blocks that multicast to each other
+  int share;   // blocks that multicast one operand or the other among them
+  bool own_x;  // then x's stream has only an offset, from the start of shared memory
   Stream streams[kStreams];
   InnerScales scales;
 };
 
-// Blocks of a cluster are numbered member * split + slice: members share an operand, and slices divide K.
+// Blocks of a cluster are numbered member * split + slice: members share operands, and slices divide K.
 struct SwappedParams {
   Divisor cluster, split, row_groups;
   int rows;          // of a tile
@@ -94,17 +115,19 @@ struct SwappedParams {
   TileOrder order;
   Feed feed;
   Operand weight, x;  // for what goes without a tensor map
+  RawX raw;           // for a block that owns its x
   Epilogue epilogue;
-  CUtensorMap maps[kStreams];
+  Maps maps;
 };
 
-struct WideParams {
+struct PersistentParams {
   Divisor cluster;
   Output output;
+  int staged_pieces;  // upright: how many a warp has room for
   TileOrder order;
   Feed feed;
   Epilogue epilogue;
-  CUtensorMap maps[kStreams];
+  Maps maps;
   CUtensorMap out_map;
 };
 
@@ -132,14 +155,12 @@ struct PackParams {
 };
 
 struct PrepareParams {
-  Matrix x, gain;
-  const int* order;
+  RawX raw;
   uint8_t* to;    // [batch][token] of `row_bytes`
   float* scales;  // for each token, or as InnerScales::x
   int64_t row_bytes;
   Divisor tokens;  // in one matrix of the batch
-  int all_tokens, k, scale_pitch;
-  float epsilon;
+  int all_tokens, scale_pitch;
 };
 
 }  // namespace hotgemm

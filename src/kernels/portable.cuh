@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).thread
 
 #pragma unroll 1
   for (int unit = ptx::block_index(); unit < p.order.units; unit += ptx::grid_blocks()) {
-    const Tile tile = p.order.at(unit, 0);
+    const Tile tile = p.order.at(unit, {});
     WarpProduct<kFormat, kWarpRows, kWarpTokens> product(p, {tile.batch, tile.row + row, tile.token + token});
 
     const Copier<kFormat, kRows, kStep.weight_slabs, kStep.weight_row_bytes, kWayThreads> weight(

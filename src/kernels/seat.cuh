@@ -12,7 +12,9 @@ struct Seat {
   const Feed& feed;
   Rows rows;
   int row, tile_rows;
-  int tokens;  // from the tile's first to the end of x; only narrow tiles ask
+  // Only narrow tiles ask for these.
+  int tokens;               // from the tile's first to the end of x
+  int first_next_step = 0;  // what multiply() is given with the first step of the block's slice
 
   [[nodiscard]] HOTGEMM_DEVICE int warp_row() const {
     return row + ptx::thread_index() % kWarpgroupThreads / kWarpThreads * 16;

@@ -7,19 +7,33 @@ namespace hotgemm {
 
 constexpr int kGroupRows = 64;  // weight rows in one wgmma
 
-// Shared memory starts with the ring's barriers, and the inbox's after them.
+// Shared memory starts with a header: the ring's barriers, the inbox's, and two small arrays.
+constexpr int kHopperSharedBytes = 227 * 1024;
 constexpr int kHeaderBytes = 1024;
 constexpr int kMaxStages = 32;
 constexpr int kInboxBarrierOffset = 512;
+constexpr int kStatisticsOffset = 640, kStatisticsBytes = 128;  // see token_runs.cuh
+constexpr int kTokenScalesOffset = 768, kMaxHeaderTokens = 64;
 
 constexpr int kPatchBytes = kGroupRows * 8 * 4;  // see patch.cuh
 
-// For each consumer warpgroup of the wide kernel. fp8's block scales would otherwise cost its largest tile a stage.
-HOTGEMM_CONSTEXPR int staging_bytes(Format format) { return (format == Format::kFp8Block ? 7 : 8) * kPatchBytes; }
+// For each consumer warpgroup of the wide kernel: 16 KB, or down to half of that where it buys the ring a stage.
+HOTGEMM_CONSTEXPR int staging_bytes(Format format, int rows, int tokens) {
+  if (!is_16_bit(format)) return (format == Format::kFp8Block ? 7 : 8) * kPatchBytes;
+  constexpr int kLeast = 4 * kPatchBytes;
+  const int spare = (kHopperSharedBytes - kHeaderBytes - 2 * kLeast) % ((rows + tokens) * 128);
+  return lesser(kLeast + spare / 2 / kPatchBytes * kPatchBytes, 2 * kLeast);
+}
 
-constexpr int kWideGroups = 2;
-constexpr int kStackRows = kWideGroups * kGroupRows;  // a wide tile is one or two stacks of these
-constexpr int kWideThreads = (kWideGroups + 1) * kWarpgroupThreads;
+constexpr int kPersistentGroups = 2;
+constexpr int kStackRows = kPersistentGroups * kGroupRows;  // a prefill tile is one or two stacks of these
+constexpr int kPersistentThreads = (kPersistentGroups + 1) * kWarpgroupThreads;
+constexpr int kOutPieceBytes = 16 * 128;  // of results, as one TMA store takes them
+
+// For each warp of an upright tile.
+HOTGEMM_CONSTEXPR int upright_pieces(int rows, int tokens) { return ceil_div(rows, 64) * (tokens / kStackRows); }
+HOTGEMM_CONSTEXPR bool upright_can_gate(int rows) { return rows >= 128 && rows % 16 == 0; }
+
 constexpr int kDirectMaxWarps = 16;
 constexpr int kPrepareMaxThreads = 512;
 constexpr int kPackThreads = 256;
@@ -46,6 +60,9 @@ HOTGEMM_CONSTEXPR bool outbox_takes(Output output, Format format, int rows, int 
 // A wgmma takes 32 clocks however few its tokens, which is too slow for a stream of 4-bit or 2-bit weights. Such tiles
 // have their own way to multiply (narrow_steps.cuh) and to load x (loader.cuh).
 HOTGEMM_CONSTEXPR bool is_narrow(Format format, int tokens) { return is_decoded(format) && tokens <= 24; }
+
+// See own_x.cuh.
+HOTGEMM_CONSTEXPR bool can_own_x(Format format, int tokens) { return is_narrow(format, tokens) && tokens == 8; }
 
 // Few enough that blocks of two products fit on an SM together.
 HOTGEMM_CONSTEXPR int narrow_registers(int tokens) { return tokens <= 16 ? 48 + 2 * tokens : 128; }

@@ -6,7 +6,9 @@
 #pragma once
 
 #include "kernels/epilogue.cuh"
+#include "kernels/header_scales.cuh"
 #include "kernels/inbox.cuh"
+#include "kernels/own_x.cuh"
 #include "kernels/warpgroup_product.cuh"
 
 namespace hotgemm {
@@ -17,8 +19,8 @@ HOTGEMM_CONSTEXPR int swapped_max_threads(Format format, int tokens) {
   return swapped_max_groups(format, tokens) * kWarpgroupThreads + loader_warps(format) * kWarpThreads;
 }
 
-// The loader's first request waits for its tensor map, which takes a trip to DRAM. So the crews send for the weight's
-// first steps meanwhile. Any more than these would stand in the way of the ring's own loads.
+// The loader's first request has to wait for the ring and for a tensor map. So the crews send for the weight's first
+// steps meanwhile. Any more than these would stand in the way of the ring's own loads.
 template <int kStepBytes>
 HOTGEMM_DEVICE void prefetch_first_steps(const SwappedParams& p, const Tile& tile, int step, int threads) {
   constexpr int kLines = kStepBytes < 128 ? 2 : 4;
@@ -31,6 +33,16 @@ HOTGEMM_DEVICE void prefetch_first_steps(const SwappedParams& p, const Tile& til
   }
 }
 
+// A function that gives f's value: as worked out now and kept in registers, or else afresh when it is called.
+template <bool kNow, class F>
+HOTGEMM_DEVICE auto ahead(F f) {
+  if constexpr (kNow) {
+    return [value = kept(f())] { return value; };
+  } else {
+    return f;
+  }
+}
+
 template <Format kFormat, int kTokens>
 __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
     swapped(const __grid_constant__ SwappedParams p) {
@@ -39,13 +51,15 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const int warp = warp_index();
   const int crew_warps = ptx::block_threads() / kWarpThreads - kLoaders;
   const int loader = warp - crew_warps;
+  const bool owns_x = can_own_x(kFormat, kTokens) && p.feed.own_x;
   const bool copies_x = kNarrow && loader == kXStream;
-  if (loader >= 0 && !copies_x && ptx::elect_one()) ptx::prefetch_tensor_map(p.maps[loader]);
+  if (loader >= 0 && !copies_x && ptx::elect_one()) prefetch_maps(p, loader);
 
   const Divisor::Result unit = p.cluster.divide(ptx::block_index());
   const auto [member, slice] = p.split.divide(unit.remainder);
-  const Tile tile = p.order.at(unit.quotient, member);
-  const Sharers sharers{p.feed.share, slice, p.split.value(), member};
+  const Sharers sharers =
+      kNarrow ? Sharers{1, slice, 0, {}} : Sharers{p.feed.share, slice, p.split.value(), p.order.member(member)};
+  const Tile tile = p.order.at(unit.quotient, sharers.member);
   const StepRange steps{p.split.divide(p.feed.steps * slice).quotient,
                         p.split.divide(p.feed.steps * (slice + 1)).quotient};
   const int row_groups = p.row_groups.value();
@@ -64,7 +78,7 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const bool inbox_reuses_ring = p.inbox_offset == 0;
 
   if (split && loader == 1 && ptx::elect_one()) inbox.open(4 * row_groups * p.ways);
-  const Ring ring = open_ring(p.feed, kNarrow ? kLoaders - 1 + kWarpThreads : kLoaders, 4 * row_groups);
+  const Ring ring = open_ring(p.feed, kNarrow ? kLoaders - 1 + (owns_x ? 0 : kWarpThreads) : kLoaders, 4 * row_groups);
   // Narrow blocks are small enough for several products to wait on an SM, in the way of the one that can run.
   if (!kNarrow) ptx::let_next_grid_start();
   // Sums may be sent once all have arrived here. Where the inbox is the ring, they arrive when they have left it.
@@ -76,41 +90,58 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
 
   if (loader >= 0) {
     if (copies_x) {
-      copy_narrow_x<kTokens>(p, ring, tile, steps);
+      if (!owns_x) copy_narrow_x<kTokens>(p, ring, tile, steps);
     } else if (ptx::elect_one()) {
-      run_loader<kFormat, kTokens>(loader, p, ring, sharers, steps, [&](auto f) { f(tile); });
+      run_loader<kFormat, kTokens>(loader, p, ring, sharers, steps, [&](auto f) { f(tile, true); });
     }
     ptx::sync_warp();
     if (split) wait_for_cluster();
     return;
   }
 
-  const auto [hand, group] = p.row_groups.divide(warp / 4);
+  const Divisor::Result place = p.row_groups.divide(warp / 4);
+  const int hand = place.quotient, group = place.remainder;
   const int row = group * kGroupRows;
   const bool multiplies = hand < p.ways;
-  const Patches patches = inbox.share_of(group, hand, p.crew, tile.token);
-  WarpgroupProduct<kFormat, 1, kTokens> product({p.feed, p.epilogue.rows, row, p.rows, p.epilogue.tokens - tile.token},
-                                                sharers);
+  WarpgroupProduct<kFormat, 1, kTokens> product(
+      {p.feed, p.epilogue.rows, row, p.rows, p.epilogue.tokens - tile.token, steps.begin + p.ways}, sharers);
+  if constexpr (has_outer_scales(kFormat)) {
+    ptx::prefetch_l2(p.epilogue.row_scales + p.epilogue.rows.in_weight(tile.row + row + 2 * lane_index()));
+  }
+  if (owns_x) prefetch_gain(p.raw, crew_warps * kWarpThreads);
   ptx::wait_for_previous_grid();
   if (kNarrow) ptx::let_next_grid_start();
   const Finisher<kFormat, kTokens <= 16 ? 1 : 4> finisher(p.epilogue, tile.batch, tile.row + row,
                                                           lesser(p.rows - row, kGroupRows));
+  const HeaderScales<kFormat, kTokens> scales{p.epilogue, tile.token};
+  if constexpr (can_own_x(kFormat, kTokens)) {
+    if (owns_x) prepare_own_x<kFormat>(p, steps, crew_warps * kWarpThreads);
+  }
+  if (!owns_x) scales.fetch();
+
+  // Where there are registers to spare, the way out is worked out while the first loads travel.
+  constexpr bool kLooksAhead = !kNarrow && !is_promoted(kFormat);
+  const auto slot = ahead<kLooksAhead>([&] { return inbox.slot(row + warp % 4 * 16, hand); });
+  const auto route =
+      ahead<kLooksAhead>([&] { return finisher.route(inbox.share_of(group, hand, p.crew, tile.token)); });
+  const auto crew_threads = ahead<kLooksAhead>([&] { return crew_warps * kWarpThreads; });
 
   if (multiplies) {
     Ring turns = ring.every(p.ways, hand);
-    product.run(turns, tile, {steps.begin + hand, ptx::warp_uniform(steps.end)}, p.ways, [] {});
+    product.run(turns, tile, {steps.begin + hand, ptx::warp_uniform(steps.end)}, p.ways, [](int) {});
     if (split) {
       wait_for_cluster();
     } else if (inbox_reuses_ring) {
       ptx::sync_threads(2, row_groups * p.ways * kWarpgroupThreads);
     }
-    inbox.send<kTokens / 8>(row + warp % 4 * 16, hand, [&](int octet) { return product.sums(0, octet); });
+    inbox.send<kTokens / 8>(slot(), [&](int octet) { return product.sums(0, octet); });
   } else if (split) {
     wait_for_cluster();
   }
-  ptx::sync_threads(1, crew_warps * kWarpThreads);
+  const Route lane_route = route();
+  ptx::sync_threads(1, crew_threads());
   inbox.wait();
-  finisher.finish(patches);
+  finisher.finish(lane_route, scales);
 }
 
 }  // namespace hotgemm

@@ -10,7 +10,12 @@ struct Tile {
   int batch, row, token;
 };
 
-// A unit is the tiles of the blocks that share an operand. Units are numbered across a band of tokens, then along the
+// A tile's place within its unit.
+struct Member {
+  int row, token;
+};
+
+// A unit is the tiles of the blocks that share operands. Units are numbered across a band of tokens, then along the
 // weight's rows, so that those in flight cover a patch that fits L2. Odd bands run backwards, to start on warm rows.
 //
 //   rows ->   0  2  4  6
@@ -20,15 +25,21 @@ struct Tile {
 struct TileOrder {
   int units, row_units, full_bands;
   Divisor per_batch, per_band, band_width, last_band_width;
-  int unit_rows, unit_tokens;
-  int member_rows, member_tokens;  // from one block of a unit to the next
+  Divisor row_members;
+  int token_members;
+  int tile_rows, tile_tokens;
 
-  [[nodiscard]] HOTGEMM_CONSTEXPR Tile at(int unit, int member) const {
+  [[nodiscard]] HOTGEMM_CONSTEXPR Member member(int index) const {
+    const auto [token, row] = row_members.divide(index);
+    return {row, token};
+  }
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR Tile at(int unit, Member member) const {
     const auto [batch, in_batch] = per_batch.divide(unit);
     const auto [band, in_band] = per_band.divide(in_batch);
     const auto [along, across] = (band < full_bands ? band_width : last_band_width).divide(in_band);
-    return {batch, (band % 2 == 0 ? along : row_units - 1 - along) * unit_rows + member * member_rows,
-            (band * band_width.value() + across) * unit_tokens + member * member_tokens};
+    return {batch, ((band % 2 == 0 ? along : row_units - 1 - along) * row_members.value() + member.row) * tile_rows,
+            ((band * band_width.value() + across) * token_members + member.token) * tile_tokens};
   }
 };
 

@@ -6,15 +6,17 @@
 
 namespace hotgemm {
 
-template <Format kFormat, int kStack, int kTokens>
+template <Format kFormat, int kStack, int kTokens, class Steps = StepsOf<kFormat, kStack, kTokens>>
 class WarpgroupProduct {
  public:
+  static constexpr bool kKeepsTensorCoresBusy = Steps::kLeavesWgmmasRunning;  // even with no other warpgroup
+
   HOTGEMM_DEVICE WarpgroupProduct(const Seat& seat, const Sharers& sharers)
       : steps_(seat),
         releases_to_(kept(lane_index() < sharers.count ? sharers.first_rank + lane_index() * sharers.stride : -1)) {}
 
-  // Sums every `stride`-th step of the range, from zero. Calls meanwhile() once a step, with that step's wgmmas under
-  // way where the format allows.
+  // Sums every `stride`-th step of the range, from zero. Calls meanwhile(next step) once a step, with that step's
+  // wgmmas under way where the format allows.
   template <class Meanwhile>
   HOTGEMM_DEVICE void run(Ring& ring, const Tile& tile, StepRange range, int stride, Meanwhile meanwhile) {
     steps_.start(tile, range.begin);
@@ -43,7 +45,7 @@ class WarpgroupProduct {
           release(ring.empty(), releases_to_);
         }
         ring.advance();
-        meanwhile();
+        meanwhile(step);
       } while (step < range.end);
       if constexpr (Steps::kLeavesWgmmasRunning) {
         ptx::wgmma_wait<0>();
@@ -58,9 +60,9 @@ class WarpgroupProduct {
     return to_floats<kFormat>(steps_.sums[s].octets[octet]);
   }
 
- private:
-  using Steps = StepsOf<kFormat, kStack, kTokens>;
+  [[nodiscard]] HOTGEMM_DEVICE auto& all_sums() { return steps_.sums; }
 
+ private:
   static HOTGEMM_DEVICE void release(SharedAddress empty, int rank) {
     if (rank >= 0) ptx::barrier_arrive(ptx::in_block(empty, rank));
   }

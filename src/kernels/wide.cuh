@@ -1,8 +1,8 @@
-// The wide family, for prefill: one block an SM goes through tile after tile, so that the next tile's operands load
-// while this one's results leave. Two warpgroups divide the tile's rows, and a third holds the loaders.
+// The wide family, for prefill: persistent blocks, whose two warpgroups divide a tile's rows.
 #pragma once
 
 #include "kernels/outbox.cuh"
+#include "kernels/persistent.cuh"
 #include "kernels/warpgroup_product.cuh"
 
 namespace hotgemm {
@@ -12,7 +12,7 @@ template <Format kFormat, int kStack, int kTokens, class Product>
 HOTGEMM_DEVICE void finish_through_patches(const Epilogue& epilogue, const Product& product, const Tile& corner,
                                            SharedAddress staging, int barrier) {
   constexpr int kOctets = kTokens / 8;
-  constexpr int kRoundOctets = staging_bytes(kFormat) / kPatchBytes;
+  constexpr int kRoundOctets = staging_bytes(kFormat, kStack * kStackRows, kTokens) / kPatchBytes;
   constexpr int kRounds = ceil_div(kOctets, kRoundOctets);
   const SharedAddress to = staging + fragment_offset(ptx::thread_index() / kWarpThreads % 4 * 16);
 #pragma unroll
@@ -34,68 +34,47 @@ HOTGEMM_DEVICE void finish_through_patches(const Epilogue& epilogue, const Produ
   }
 }
 
-template <Format kFormat, int kRows, int kTokens>
-__global__ void __launch_bounds__(kWideThreads, 1) wide(const __grid_constant__ WideParams p) {
-  constexpr int kStack = kRows / kStackRows;
-  constexpr int kLoaders = loader_warps(kFormat);
-  constexpr bool kDefersStores = can_hold_a_tile(kFormat, kRows, kTokens);
+// The short way out, for one warpgroup's part of every tile.
+template <Format kFormat, int kStack, int kTokens, class Product, class ForEachTile>
+HOTGEMM_DEVICE void run_through_outbox(const PersistentParams& p, Product& product, Ring& ring, int group,
+                                       SharedAddress staging, ForEachTile for_each_tile) {
+  constexpr bool kDefersStores = can_hold_a_tile(kFormat, kStack * kStackRows, kTokens);
   constexpr int kStepsPerRound = 4;
+  Outbox<kFormat, kStack, kTokens> outbox(p, staging, 1 + group);
+  for_each_tile([&](const Tile& tile, bool /*last*/) {
+    const Tile corner{tile.batch, tile.row + group * kGroupRows, tile.token};
+    if (!kDefersStores) outbox.send_all();
+    product.run(ring, tile, {0, p.feed.steps}, 1, [&](int step) {
+      if (Product::kKeepsTensorCoresBusy) stagger(p.feed, group, step);
+      if (!kDefersStores || (step & (kStepsPerRound - 1)) != 1) return;
+      outbox.empty() ? outbox.fetch_addend(corner) : outbox.send_round();
+    });
+    if (kDefersStores) outbox.send_all();
+    outbox.fill(product, corner);
+  });
+  outbox.send_through(idle_stage(ring, group));
+  ptx::tma_store_wait<0>();  // shared memory must outlive the stores that read it
+}
 
-  const int warp = warp_index();
-  const int loader = warp - 4 * kWideGroups;
-  const bool loads = loader >= 0 && loader < kLoaders;
-  if (loads && ptx::elect_one()) ptx::prefetch_tensor_map(p.maps[loader]);
+template <Format kFormat, int kRows, int kTokens>
+__global__ void __launch_bounds__(kPersistentThreads, 1) wide(const __grid_constant__ PersistentParams p) {
+  constexpr int kStack = kRows / kStackRows;
 
-  const Divisor::Result place = p.cluster.divide(ptx::block_index());
-  const int clusters = p.cluster.divide(ptx::grid_blocks()).quotient;
-  const Sharers sharers{p.feed.share, 0, 1, place.remainder};
-  const StepRange steps{0, p.feed.steps};
-  const auto for_each_tile = [&](auto f) {
-#pragma unroll 1
-    for (int unit = place.quotient; unit < p.order.units; unit += clusters) f(p.order.at(unit, sharers.member));
-  };
+  run_persistent_block<kFormat, kTokens>(p, [&](int group, Ring& ring, const Sharers& sharers, auto for_each_tile) {
+    const int row = group * kGroupRows;
+    const SharedAddress staging = staging_base(p.feed) + group * staging_bytes(kFormat, kRows, kTokens);
+    WarpgroupProduct<kFormat, kStack, kTokens> product({p.feed, p.epilogue.rows, row, kRows, kTokens}, sharers);
 
-  Ring ring = open_ring(p.feed, kLoaders, 4 * kWideGroups);
-  ptx::let_next_grid_start();
-
-  if (loader >= 0) {
-    ptx::shrink_registers<24>();
-    if (loads && ptx::elect_one()) run_loader<kFormat, kTokens>(loader, p, ring, sharers, steps, for_each_tile);
-    return;
-  }
-
-  ptx::grow_registers<240>();
-  const int group = warp / 4;
-  const int row = group * kGroupRows;
-  const SharedAddress staging =
-      ptx::shared_base() + kHeaderBytes + p.feed.stages * p.feed.step_bytes + group * staging_bytes(kFormat);
-  WarpgroupProduct<kFormat, kStack, kTokens> product({p.feed, p.epilogue.rows, row, kRows, kTokens}, sharers);
-  ptx::wait_for_previous_grid();
-
-  if constexpr (is_16_bit(kFormat) || is_quantized(kFormat)) {
-    if (p.output != Output::kGeneral) {
-      Outbox<kFormat, kStack, kTokens> outbox(p, staging, 1 + group);
-      for_each_tile([&](const Tile& tile) {
-        const Tile corner{tile.batch, tile.row + row, tile.token};
-
-        int step = 0;
-        product.run(ring, tile, steps, 1, [&] {
-          if (!kDefersStores || (step++ & (kStepsPerRound - 1)) != 0) return;
-          outbox.empty() ? outbox.fetch_addend(corner) : outbox.send_round();
-        });
-        if (kDefersStores) outbox.send_all();
-        outbox.fill(product, corner);
-        if (!kDefersStores) outbox.send_all();
-      });
-      if (kDefersStores) outbox.send_all();
-      ptx::tma_store_wait<0>();  // shared memory must outlive the stores that read it
-      return;
+    if constexpr (is_16_bit(kFormat) || is_quantized(kFormat)) {
+      if (p.output != Output::kGeneral) {
+        return run_through_outbox<kFormat, kStack, kTokens>(p, product, ring, group, staging, for_each_tile);
+      }
     }
-  }
-  for_each_tile([&](const Tile& tile) {
-    product.run(ring, tile, steps, 1, [] {});
-    finish_through_patches<kFormat, kStack, kTokens>(p.epilogue, product, {tile.batch, tile.row + row, tile.token},
-                                                     staging, 1 + group);
+    for_each_tile([&](const Tile& tile, bool /*last*/) {
+      product.run(ring, tile, {0, p.feed.steps}, 1, [](int) {});
+      finish_through_patches<kFormat, kStack, kTokens>(p.epilogue, product, {tile.batch, tile.row + row, tile.token},
+                                                       staging, 1 + group);
+    });
   });
 }
 

@@ -28,6 +28,7 @@ struct Call {
 // The operands as the product's kernel finds them: the caller's own, or copies in scratch.
 struct Operands {
   Operand weight, x;
+  RawX raw;
   InnerScales inner_scales;
   const float* row_scales;
   const float* token_scales;
@@ -37,7 +38,7 @@ struct Operands {
 Operands stage_operands(const Call& call);
 
 // Describes the ring and its loaders, and encodes their tensor maps.
-Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[kStreams]);
+Feed make_feed(const Call& call, const Operands& operands, Maps& maps);
 CUtensorMap make_out_map(const Call& call);
 
 // Enqueues everything.

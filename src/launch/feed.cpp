@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <climits>
 
 #include "kernels/sizes.h"
 #include "launch/call.h"
@@ -10,6 +11,7 @@ namespace {
 struct Source {
   driver::TensorLayout tensor;
   Stream stream;
+  int ragged_box;  // the last tile's extent along the stream's axis
 };
 
 struct ElementType {
@@ -37,6 +39,14 @@ driver::TensorLayout tensor(CUtensorMapDataType type, const void* data, std::arr
   return layout;
 }
 
+// A unit's members are numbered along the rows first. Those along the rows share x, and the others the weight.
+void describe_sharers(Stream& stream, const Plan& plan) {
+  const int along_rows = plan.split, along_tokens = plan.split * plan.share_x;  // from one rank to the next
+  stream.sharers = stream.follows_tokens ? plan.share_x : plan.share_weight;
+  stream.next_ranks = stream.follows_tokens ? along_tokens : along_rows;
+  for (int i = 0; i < stream.sharers; ++i) stream.ranks |= 1 << i * (stream.follows_tokens ? along_rows : along_tokens);
+}
+
 Source operand_source(const Call& call, const Operand& operand, bool is_weight) {
   const Shape& shape = call.shape;
   const Geometry step = call.plan.step();
@@ -49,8 +59,9 @@ Source operand_source(const Call& call, const Operand& operand, bool is_weight) 
   stream.offset = is_weight ? 0 : step_layout(call.plan, shape).x_offset;
   stream.follows_tokens = !is_weight;
   stream.batched = operand.batch_stride != 0;
-  stream.multicast = (is_weight ? call.plan.share_weight : call.plan.share_x) > 1;
+  describe_sharers(stream, call.plan);
   stream.read_once = (call.plan.read_once & (is_weight ? 1 : 2)) != 0;
+  stream.last_tile = (rows - 1) / tile_rows * tile_rows;
   const int batch = stream.batched ? shape.batch : 1;
 
   if (!operand.regular) {  // MN-major
@@ -63,8 +74,8 @@ Source operand_source(const Call& call, const Operand& operand, bool is_weight) 
     return source;
   }
 
-  // Rows that TMA would only fill with zeros are slow, so the box leaves them out. Their results are never stored.
   const int box_rows = std::min(tile_rows, rows);
+  const int last_rows = rows - stream.last_tile;
   const int row_bytes = is_weight ? step.weight_row_bytes : 128;
   const int64_t length = operand.row_bytes / element_bytes;
   const CUtensorMapSwizzle swizzle = row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
@@ -75,15 +86,18 @@ Source operand_source(const Call& call, const Operand& operand, bool is_weight) 
   stream.landing_bytes = stream.boxes * box_rows * row_bytes;
   stream.halved = is_weight && shape.gated;
   stream.axis = 1;
+  stream.ragged_bytes = last_rows < box_rows ? stream.boxes * last_rows * row_bytes : 0;
+  source.ragged_box = stream.halved ? last_rows / 2 : last_rows;
   const int half = rows / 2;
   if (!stream.halved) {
     source.tensor = tensor(type, operand.data, {length, rows, batch}, {operand.row_stride, operand.batch_stride},
                            {stream.box_distance, box_rows, 1}, swizzle);
-  } else if (call.plan.output == Output::kGated) {  // a stack from each half
+  } else if (call.plan.output == Output::kGated) {  // half a tile from each half
     source.tensor = tensor(type, operand.data, {length, half, 2}, {operand.row_stride, half * operand.row_stride},
-                           {stream.box_distance, kStackRows, 2}, swizzle);
+                           {stream.box_distance, tile_rows / 2, 2}, swizzle);
     stream.landing_bytes = stream.boxes * stream.box_bytes;
-  } else {  // a row from each half in turn
+    stream.ragged_bytes = 0;  // a smaller box would move the second half
+  } else {                    // a row from each half in turn
     source.tensor = tensor(type, operand.data, {length, 2, half}, {half * operand.row_stride, operand.row_stride},
                            {stream.box_distance, 2, box_rows / 2}, swizzle);
     stream.axis = 2;
@@ -102,6 +116,7 @@ Source scale_source(const Call& call, const InnerScales& scales) {
   Stream& stream = source.stream;
   stream.offset = step.scales_offset;
   stream.follows_tokens = !of_weight;
+  stream.last_tile = INT_MAX;
   stream.halved = of_weight && shape.gated;
   stream.read_once = of_weight && (call.plan.read_once & 1) != 0;
   stream.middle_step = of_weight ? step.groups : 1;
@@ -120,22 +135,30 @@ Source scale_source(const Call& call, const InnerScales& scales) {
 
 }  // namespace
 
-Feed make_feed(const Call& call, const Operands& operands, CUtensorMap (&maps)[kStreams]) {
+Feed make_feed(const Call& call, const Operands& operands, Maps& maps) {
   const Plan& plan = call.plan;
-  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes, plan.share(), {}, operands.inner_scales};
+  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes,      plan.share(),
+            plan.own_x != 0,          {},          operands.inner_scales};
   const auto add = [&](StreamIndex index, Source source) {
     source.stream.constant = call.constant_weight && !source.stream.follows_tokens;
-    for (int i = 0; i < plan.share(); ++i) source.stream.ranks |= 1 << i * plan.split;
     feed.streams[index] = source.stream;
-    if (index != kXStream || !plan.narrow()) maps[index] = driver::tensor_map(source.tensor);
+    if (index == kXStream && plan.narrow()) return;
+    maps.usual[index] = driver::tensor_map(source.tensor);
+    if (index == kScaleStream || source.stream.ragged_bytes == 0) return;
+    source.tensor.box.at(source.stream.axis) = source.ragged_box;
+    maps.ragged[index] = driver::tensor_map(source.tensor);
   };
   Source weight = operand_source(call, operands.weight, true);
-  // A wide ring reaches only a few steps along each row, too few for DRAM to see long runs.
-  if (plan.info().family == Family::kWide && weight.stream.read_once) {
+  // A prefill ring reaches only a few steps along each row, too few for DRAM to see long runs.
+  if (plan.info().persistent() && weight.stream.read_once) {
     weight.tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   }
   add(kWeightStream, weight);
-  add(kXStream, operand_source(call, operands.x, false));
+  if (feed.own_x) {
+    feed.streams[kXStream].offset = plan.own_x_offset;
+  } else {
+    add(kXStream, operand_source(call, operands.x, false));
+  }
   if (has_inner_scales(call.shape.format)) add(kScaleStream, scale_source(call, operands.inner_scales));
   return feed;
 }

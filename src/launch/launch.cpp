@@ -8,7 +8,6 @@ namespace hotgemm {
 namespace {
 
 TileOrder make_tile_order(const Plan& plan) {
-  const int tokens = plan.info().tokens;
   const int band = std::min(plan.band, plan.token_units);
   return {plan.units,
           plan.row_units,
@@ -17,10 +16,10 @@ TileOrder make_tile_order(const Plan& plan) {
           Divisor(plan.row_units * band),
           Divisor(band),
           Divisor(std::max(plan.token_units % band, 1)),
-          plan.rows * plan.share_x,
-          tokens * plan.share_weight,
-          plan.share_x > 1 ? plan.rows : 0,
-          plan.share_weight > 1 ? tokens : 0};
+          Divisor(plan.share_x),
+          plan.share_weight,
+          plan.rows,
+          plan.info().tokens};
 }
 
 static_assert(kStackRows == 1 << 7);
@@ -55,8 +54,9 @@ void launch(const Call& call) {
   const bool quantized = is_quantized(call.shape.format);
   const Family family = plan.info().family;
   const auto run = [&](const driver::Kernel& kernel, const auto& params) {
-    const driver::Grid grid{plan.blocks,       plan.threads,    plan.cluster(),
-                            plan.shared_bytes, call.overlaps(), call.roomy_l1()};
+    const driver::Grid grid{
+        plan.blocks,    plan.threads, plan.cluster(), plan.shared_bytes, call.overlaps() && plan.in_order == 0,
+        call.roomy_l1()};
     driver::launch(kernel, &params, grid, call.stream);
   };
 
@@ -79,13 +79,15 @@ void launch(const Call& call) {
                            {},
                            operands.weight,
                            operands.x,
+                           operands.raw,
                            epilogue,
                            {}};
       params.feed = make_feed(call, operands, params.maps);
       return run(quantized ? swapped_quantized_kernel(plan.kernel) : swapped_dense_kernel(plan.kernel), params);
     }
-    case Family::kWide: {
-      WideParams params{Divisor(plan.cluster()), plan.output, order, {}, epilogue, {}, {}};
+    case Family::kWide:
+    case Family::kUpright: {
+      PersistentParams params{Divisor(plan.cluster()), plan.output, plan.staged_pieces, order, {}, epilogue, {}, {}};
       params.feed = make_feed(call, operands, params.maps);
       if (plan.output != Output::kGeneral) params.out_map = make_out_map(call);
       return run(quantized ? wide_quantized_kernel(plan.kernel) : wide_dense_kernel(plan.kernel), params);

@@ -49,33 +49,23 @@ Operand pack(const Call& call, const Matrix& from, int rows, bool batched, const
   return in_scratch(call, to, rows, batched);
 }
 
-void prepare(const Call& call, const int* order) {
-  const hotgemm_problem& problem = call.problem;
+void prepare(const Call& call, const RawX& raw) {
   const Scratch& scratch = call.plan.scratch;
-  const PrepareParams params{problem.x,
-                             problem.norm_gain,
-                             order,
+  const PrepareParams params{raw,
                              call.scratch + scratch.prepared_x.offset,
                              reinterpret_cast<float*>(call.scratch + scratch.x_scales.offset),
                              scratch.prepared_x.row_bytes,
                              Divisor(call.shape.m),
                              call.shape.m * (call.shape.x_batched ? call.shape.batch : 1),
-                             call.shape.k,
-                             static_cast<int>(scratch.x_scales.row_bytes / 4),
-                             problem.norm_epsilon};
-  const Matrix& gain = problem.norm_gain;
-  const bool regular_gain =
-      gain.data == nullptr || (gain.dtype == problem.x.dtype && layout_of(gain, 1, 1, problem.k) == Layout::kKMajor);
-  const bool regular = regular_gain && order == nullptr && problem.x.dtype != HOTGEMM_F32 && problem.k % 8 == 0 &&
-                       layout_of(problem.x, problem.batch, problem.m, problem.k) == Layout::kKMajor;
+                             static_cast<int>(scratch.x_scales.row_bytes / 4)};
   // The thread count fixes the order of the norm's sum, so it follows from K alone.
   const int threads = std::min(round_up(ceil_div(call.shape.k, 16), kWarpThreads), kPrepareMaxThreads);
-  driver::launch(prepare_kernel(geometry(call.shape.format).activations, regular ? problem.x.dtype : 0), &params,
-                 looping_grid(call, params.all_tokens, threads, 8 * kPrepareMaxThreads / kWarpThreads), call.stream);
+  driver::launch(prepare_kernel(geometry(call.shape.format).activations, call.shape.raw_x_regular ? raw.x.dtype : 0),
+                 &params, looping_grid(call, params.all_tokens, threads, kStatisticsBytes), call.stream);
 }
 
-// Fills in what lies in a packed weight, and returns its order of K if it has one.
-const int* find_packed_parts(const Call& call, Operands& operands) {
+// Fills in what lies in a packed weight.
+void find_packed_parts(const Call& call, Operands& operands) {
   const hotgemm_quantization& how = call.problem.quantization;
   const Shape& shape = call.shape;
   const PackedLayout layout = packed_layout(shape.format, shape.n, shape.k, how.group_size, how.reordered != 0);
@@ -86,7 +76,7 @@ const int* find_packed_parts(const Call& call, Operands& operands) {
   operands.token_scales = reinterpret_cast<const float*>(call.scratch + x_scales.offset);
   operands.inner_scales = {operands.row_scales, operands.token_scales, static_cast<int>(layout.scale_pitch),
                            static_cast<int>(x_scales.row_bytes / 4), shape.groups_per_step};
-  return how.reordered != 0 ? reinterpret_cast<const int*>(packed + layout.order_offset) : nullptr;
+  if (how.reordered != 0) operands.raw.order = reinterpret_cast<const int*>(packed + layout.order_offset);
 }
 
 }  // namespace
@@ -95,9 +85,9 @@ Operands stage_operands(const Call& call) {
   const Shape& shape = call.shape;
   const Scratch& scratch = call.plan.scratch;
   Operands operands{};
-  const int* order = nullptr;
+  operands.raw = {call.problem.x, call.problem.norm_gain, nullptr, shape.k, call.problem.norm_epsilon};
   if (is_quantized(shape.format)) {
-    order = find_packed_parts(call, operands);
+    find_packed_parts(call, operands);
   } else if (scratch.packed_weight) {
     operands.weight = pack(call, call.problem.weight, shape.n, shape.weight_batched, scratch.packed_weight);
   } else {
@@ -107,7 +97,7 @@ Operands stage_operands(const Call& call) {
   Matrix x = call.problem.x;
   operands.x = in_place(x, shape, shape.x_batched, shape.x_layout);
   if (scratch.prepared_x) {
-    prepare(call, order);
+    prepare(call, operands.raw);
     operands.x = in_scratch(call, scratch.prepared_x, shape.m, shape.x_batched);
     const int64_t pitch = scratch.prepared_x.row_bytes / bytes_of(x.dtype);
     x = {call.scratch + scratch.prepared_x.offset, x.dtype, shape.m * pitch, pitch, 1};

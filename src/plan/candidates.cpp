@@ -23,6 +23,7 @@ class Search {
         if (choice.info().family == Family::kDirect) add_direct(choice);
         if (choice.info().family == Family::kSwapped) add_swapped(choice);
         if (choice.info().family == Family::kWide) add_wide(choice);
+        if (choice.info().family == Family::kUpright) add_upright(choice);
       }
     }
     return std::move(plans_);
@@ -68,23 +69,44 @@ class Search {
   // Calls f with no multicast, and with each kind that has enough tiles to share among.
   template <class F>
   void for_each_sharing(Choice choice, F f) const {
-    for (const auto& [x, weight] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
-      const auto fits = [](int tiles, int share) { return tiles % share == 0 || tiles > 8; };
+    constexpr std::array<std::pair<int, int>, 8> kSharings{
+        {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {8, 1}, {4, 2}}};
+    for (const auto& [x, weight] : kSharings) {
+      const auto fits = [](int tiles, int share) { return tiles % share == 0 || tiles > 3 * share; };
       if (!fits(row_tiles(choice), x) || !fits(token_tiles(choice), weight)) continue;
       choice.share_x = x;
       choice.share_weight = weight;
-      choice.band = std::clamp(2048 / (choice.info().tokens * weight), 1, 64);
-      // An operand that few tiles read should leave L2 first. Whether x is still there from its maker, nobody can know.
-      choice.read_once = token_tiles(choice) <= 4 ? 1 : 0;
-      f(choice);
-      if (choice.read_once == 1 && token_tiles(choice) > weight && shape_.m > 128) {  // a second reader may lag
-        choice.read_once = 0;
-        f(choice);
-      }
-      if (row_tiles(choice) > 2 || shape_.m < 2048) continue;
-      choice.read_once = 3;
+      if (choice.share() <= 2 || fills_one_wave(choice)) for_each_order(choice, f);
+    }
+  }
+
+  // Large clusters strand SMs, which only costs nothing where the blocks would not have covered them anyway.
+  [[nodiscard]] bool fills_one_wave(const Choice& choice) const {
+    if (choice.cluster() > kMaxCluster) return false;
+    const double units = 1.0 * shape_.batch * ceil_div(row_tiles(choice), choice.share_x) *
+                         ceil_div(token_tiles(choice), choice.share_weight);
+    return shape_.m > 32 && units <= device_.clusters.at(choice.cluster()) && 2 * units * choice.cluster() > sms_;
+  }
+
+  // Calls f with each way of going through L2 that may be the best.
+  template <class F>
+  void for_each_order(Choice choice, F f) const {
+    const bool one_wave = tiles(choice) * choice.split <= sms_;
+    const bool merges_reads = one_wave && choice.cluster() == 1 && token_tiles(choice) > 2 && row_tiles(choice) > 2;
+    choice.band = std::clamp(2048 / (choice.info().tokens * choice.share_weight), 1, 64);
+    // A GPC's sixteen SMs read least where they cover a square of tiles.
+    if (merges_reads && token_tiles(choice) > 5) choice.band = 4;
+    // An operand that few tiles read should leave L2 first. Whether x is still there from its maker, nobody can know.
+    choice.read_once = one_wave || token_tiles(choice) <= 4 ? 1 : 0;
+    for (choice.in_order = 0; choice.in_order <= (merges_reads ? 1 : 0); ++choice.in_order) f(choice);
+    choice.in_order = 0;
+    if (choice.read_once == 1 && !one_wave && token_tiles(choice) > choice.share_weight && shape_.m > 128) {
+      choice.read_once = 0;  // a second reader may lag
       f(choice);
     }
+    if (row_tiles(choice) > 4 || shape_.m < 512) return;
+    choice.read_once = 3;
+    f(choice);
   }
 
   void add_direct(Choice choice) {
@@ -111,13 +133,23 @@ class Search {
         if (rows == 0 || rows > round_up(shape_.n, kGroupRows)) continue;
         choice.rows = rows;
         if (!is_sensible_swapped(choice)) continue;
-        for_each_sharing(choice, [&](Choice shared) {
-          if (shared.share() > 1 && (shared.cluster() > 4 || shared.info().tokens < 32)) return;
-          const bool may_take_turns = is_quantized(shape_.format) && !shape_.batch_invariant;
-          for (shared.ways = 1; shared.ways <= (may_take_turns ? 4 : 1); shared.ways *= 2) add_rings(shared);
-        });
+        for_each_sharing(choice, [&](const Choice& shared) { add_ways(shared); });
       }
     }
+  }
+
+  void add_ways(Choice choice) {
+    if (choice.share() > 1 && choice.info().tokens < 32) return;
+    if (choice.share() > 1 && choice.cluster() > 4 && !fills_one_wave(choice)) return;
+    const bool may_take_turns = is_quantized(shape_.format) && !shape_.batch_invariant;
+    for (choice.ways = 1; choice.ways <= (may_take_turns ? 4 : 1); choice.ways *= 2) {
+      for (choice.own_x = 0; choice.own_x <= (may_own_x(choice) ? 1 : 0); ++choice.own_x) add_rings(choice);
+    }
+  }
+
+  // Under batch invariance it may not: the order of a norm's sum would follow from the plan.
+  [[nodiscard]] bool may_own_x(const Choice& choice) const {
+    return choice.narrow() && shape_.raw_x_regular && shape_.m == 1 && !shape_.batch_invariant;
   }
 
   // The rows of a tile that give each SM one block, or 0 if those are whole groups or no tile can have them.
@@ -135,28 +167,43 @@ class Search {
     if (shape_.batch_invariant) {
       return choice.split == invariant_split() && (one_pass || blocks <= 4 * sms_ || choice.info().tokens >= 64);
     }
+    if (choice.info().tokens < 40 && token_tiles(choice) > 20) return false;
     return one_pass || (blocks <= (token_tiles(choice) == 1 ? 4 : 2) * sms_ &&
                         2 * choice.split <= std::max(choice.steps(shape_.k), 2));
   }
 
   // A ring that takes a half or a third of an SM leaves room for other blocks, or for the next kernel's.
   void add_rings(Choice choice) {
+    if (own_x_bytes(choice, shape_) > 32 * 1024) return;
     const int step_bytes = step_layout(choice, shape_).bytes;
     const int needed =
         std::clamp(round_up(ceil_div(choice.steps(shape_.k), choice.split), choice.ways), 2 * choice.ways, kMaxStages);
     choice.own_inbox = inbox_bytes(choice) <= 16 * 1024 ? 1 : 0;
     int previous_stages = 0;
+    const auto extras = static_cast<int>(own_x_bytes(choice, shape_)) + choice.own_inbox * inbox_bytes(choice);
     const int whole = device_.shared_bytes - (shape_.prepared ? 2048 : 0);  // with room for the next product's x
     for (const int budget : {55 * 1024, 74 * 1024, 112 * 1024, whole}) {
       const bool alone = budget == whole;
-      const int room = budget - kHeaderBytes - choice.own_inbox * inbox_bytes(choice);
+      const int room = budget - kHeaderBytes - extras;
       choice.stages = std::min(room / step_bytes / choice.ways * choice.ways, needed);
       if (choice.stages == previous_stages || (choice.stages < std::min(budget < 74 * 1024 ? 5 : 3, needed) && !alone))
         continue;
       choice.crew = alone ? crew_for(choice) : choice.ways;
-      add(choice);
+      choice.own_x != 0 ? add_crews_for_x(choice) : add(choice);
       previous_stages = choice.stages;
     }
+  }
+
+  // More hands ready x sooner. And in a layer, two small blocks may land on one SM while others idle, where int4's
+  // decoding then takes twice as long. So one wave of those gets a crew that leaves no room for a second block.
+  void add_crews_for_x(Choice choice) {
+    if (is_int4(shape_.format) && tiles(choice) * choice.split <= sms_) {
+      choice.crew = std::max(choice.crew, 4 / choice.row_groups());
+      return add(choice);
+    }
+    add(choice);
+    choice.crew *= 2;
+    if (choice.crew <= 4) add(choice);
   }
 
   // Enough warpgroups to finish a block's share of the tile in one batch each, as far as registers allow.
@@ -169,9 +216,19 @@ class Search {
 
   void add_wide(Choice choice) {
     if (shape_.batch_invariant && invariant_split() > 1) return;
-    const int room = device_.shared_bytes - kHeaderBytes - kWideGroups * staging_bytes(shape_.format);
+    const int room = device_.shared_bytes - kHeaderBytes -
+                     kPersistentGroups * staging_bytes(shape_.format, choice.rows, choice.info().tokens);
     choice.stages = room / step_layout(choice, shape_).bytes;
     for_each_sharing(choice, [&](const Choice& shared) { add(shared); });
+  }
+
+  // With one tile a block, the ring may take all. Otherwise results need some room, and may be better off with more.
+  void add_upright(Choice choice) {
+    if (shape_.m <= kGroupRows || (shape_.batch_invariant && invariant_split() > 1)) return;
+    const int most = (device_.shared_bytes - kHeaderBytes) / step_layout(choice, shape_).bytes;
+    for (choice.stages = most; choice.stages >= most - (tiles(choice) > sms_ ? 1 : 0); --choice.stages) {
+      for_each_sharing(choice, [&](const Choice& shared) { add(shared); });
+    }
   }
 
   void add_portable(Choice choice) {

@@ -3,7 +3,7 @@
 namespace hotgemm {
 
 std::string_view name_of(Family family) {
-  constexpr std::array<std::string_view, 4> kNames{"direct", "swapped", "wide", "portable"};
+  constexpr std::array<std::string_view, 5> kNames{"direct", "swapped", "wide", "upright", "portable"};
   return kNames.at(static_cast<size_t>(family));
 }
 

@@ -10,7 +10,7 @@
 
 namespace hotgemm {
 
-enum class Family : uint8_t { kDirect, kSwapped, kWide, kPortable };
+enum class Family : uint8_t { kDirect, kSwapped, kWide, kUpright, kPortable };
 
 struct KernelInfo {
   Family family;
@@ -18,6 +18,9 @@ struct KernelInfo {
   int rows;  // 0 for swapped, where the launch decides
   int tokens;
   int depth;  // direct only
+
+  [[nodiscard]] constexpr bool persistent() const { return family == Family::kWide || family == Family::kUpright; }
+  [[nodiscard]] constexpr bool has_ring() const { return family == Family::kSwapped || persistent(); }
 };
 
 namespace detail {
@@ -30,6 +33,7 @@ constexpr void list_kernels(Add add) {
   const auto wide = [&](Format format, int rows, std::initializer_list<int> widths) {
     for (const int tokens : widths) add({Family::kWide, format, rows, tokens, 0});
   };
+  const auto upright = [&](Format format, int rows, int tokens) { add({Family::kUpright, format, rows, tokens, 0}); };
   const auto portable = [&](Format format) {
     add({Family::kPortable, format, 128, 128, 0});
     add({Family::kPortable, format, 32, 16, 0});
@@ -43,8 +47,9 @@ constexpr void list_kernels(Add add) {
       }
     }
     swapped(format, {8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 144, 160, 176, 192, 224, 256});
-    wide(format, 128, {128, 144, 160, 176, 192, 208, 224, 240, 256});
-    wide(format, 256, {96, 128, 160, 192});
+    wide(format, 128, {104, 128, 136, 144, 152, 160, 168, 176, 184, 192, 200, 208, 216, 232, 248, 256});
+    wide(format, 256, {112, 128, 144, 160});
+    for (const int rows : {64, 72, 80, 88, 96, 112, 128, 144, 160, 176, 192, 224, 256}) upright(format, rows, 128);
     portable(format);
   }
 
@@ -59,10 +64,15 @@ constexpr void list_kernels(Add add) {
   for (const Format format :
        {Format::kInt4F16, Format::kInt4Bf16, Format::kTernary, Format::kInt8, Format::kFp8, Format::kFp8Block}) {
     swapped(format, {8, 16, 24, 32, 48, 64, 96, 128});
-    wide(format, 128, {128, format == Format::kInt8 ? 256 : (is_promoted(format) ? 160 : 192)});
-    wide(format, 256, {96, 128});
+    wide(format, 128, {128});
+    if (format != Format::kFp8Block) {  // whose prefill is upright, unless the epilogue is general
+      wide(format, 128, {format == Format::kInt8 ? 256 : (is_promoted(format) ? 160 : 192)});
+      wide(format, 256, {96});
+    }
+    wide(format, 256, {128});
     portable(format);
   }
+  for (const int tokens : {128, 256}) upright(Format::kFp8Block, 128, tokens);
 }
 
 constexpr size_t count_kernels() {

@@ -14,7 +14,7 @@ struct Field {
   int Choice::* member;
 };
 
-constexpr std::array<Field, 11> kFields{{{"rows", &Choice::rows},
+constexpr std::array<Field, 13> kFields{{{"rows", &Choice::rows},
                                          {"split", &Choice::split},
                                          {"ways", &Choice::ways},
                                          {"share_x", &Choice::share_x},
@@ -23,7 +23,9 @@ constexpr std::array<Field, 11> kFields{{{"rows", &Choice::rows},
                                          {"crew", &Choice::crew},
                                          {"band", &Choice::band},
                                          {"own_inbox", &Choice::own_inbox},
+                                         {"own_x", &Choice::own_x},
                                          {"read_once", &Choice::read_once},
+                                         {"in_order", &Choice::in_order},
                                          {"gather", &Choice::gather}}};
 
 void set_field(Choice& choice, std::string_view word) {

@@ -18,10 +18,13 @@ struct Choice {
   int share_weight = 1;  // blocks on neighbouring tokens that multicast the weight
   int crew = 1;          // swapped: warpgroups that share the epilogue of 64 rows
   int own_inbox = 0;     // swapped: partial sums have room of their own, which spares a cluster barrier
+  int own_x = 0;  // narrow: each block norms or quantizes the one token of x for itself, and keeps it beside the ring
   int stages = 0;
   int band = 1;       // see tile_order.h
   int read_once = 0;  // which operands leave L2 first: 1 for the weight, plus 2 for x
-  int gather = 0;     // portable: read an operand where it is, however it lies, rather than pack it
+  // Start only when the previous kernel has ended. Neighbouring blocks then land in one GPC, which merges their reads.
+  int in_order = 0;
+  int gather = 0;  // portable: read an operand where it is, however it lies, rather than pack it
 
   [[nodiscard]] const KernelInfo& info() const { return kCatalog[kernel]; }
   [[nodiscard]] bool narrow() const {

@@ -8,15 +8,19 @@ namespace {
 
 constexpr double kClocksPerUs = 1750;
 constexpr double kIntakeBytesPerClock = 62;  // of one SM
-constexpr double kL2BytesPerClock = 6500;
+constexpr double kL2BytesPerUs = 6.4e6;
 constexpr double kDramEfficiency = 0.91;
 constexpr double kLoadLatencyUs = 0.9;
 constexpr double kLaunchUs = 2.8;
 constexpr double kShortestWgmma = 32;  // clocks
 
+// How much of each would alone take all the power that the card has for a microsecond.
+constexpr double kPoweredTensorClocks = 1650;  // on every SM
+constexpr double kPoweredL2Bytes = 6e7;
+constexpr double kPoweredDramBytes = 1.05e7;
+
 bool uses_wgmma(const KernelInfo& kernel) {
-  return kernel.family == Family::kWide ||
-         (kernel.family == Family::kSwapped && !is_narrow(kernel.format, kernel.tokens));
+  return kernel.persistent() || (kernel.family == Family::kSwapped && !is_narrow(kernel.format, kernel.tokens));
 }
 
 int registers_of(const KernelInfo& kernel) {
@@ -34,6 +38,7 @@ int registers_of(const KernelInfo& kernel) {
       return std::clamp(round_up(sums + decoding + scales + 28, 8), epilogue, 168);
     }
     case Family::kWide:
+    case Family::kUpright:
       return 168;
     default:
       return 128;
@@ -60,6 +65,7 @@ double clocks_per_group(const KernelInfo& kernel) {
 // The clocks that pass for one warpgroup between a step's last multiplication and the next step's first.
 double pause_between_steps(const KernelInfo& kernel) {
   if (is_decoded(kernel.format)) return 250;
+  if (kernel.family == Family::kUpright) return is_promoted(kernel.format) ? 150 + kernel.rows : 40;
   return is_promoted(kernel.format) ? 150 + kernel.tokens * (kernel.format == Format::kFp8Block ? 1.5 : 1) : 40;
 }
 
@@ -69,6 +75,12 @@ double steps_in_flight(const Plan& plan) {
   if (kernel.family != Family::kPortable) return plan.stages - 0.75 * plan.ways;
   const PortableShape layout = portable_shape(kernel.format, plan.rows, kernel.tokens);
   return (layout.stages - 1) * layout.ways;
+}
+
+// A GPC merges its SMs' simultaneous requests for one line. Without clusters, neighbouring blocks tend to share a GPC.
+double unmerged_share(const Plan& plan) {
+  if (plan.cluster() == 1) return plan.in_order != 0 ? 0.4 : 0.52;
+  return plan.share() == 1 ? 0.65 : 0.9;
 }
 
 double tail_of_a_tile(const Plan& plan, const Shape& shape) {
@@ -88,8 +100,9 @@ double Estimate::product() const {
 }
 
 const char* Estimate::tightest_limit() const {
-  constexpr std::array<const char*, kLimits> kNames{"the tensor cores",   "an SM's intake",      "L2", "DRAM",
-                                                    "the loads' latency", "one warpgroup's pace"};
+  constexpr std::array<const char*, kLimits> kNames{
+      "the tensor cores",     "an SM's intake",  "L2", "DRAM", "the loads' latency",
+      "one warpgroup's pace", "the card's power"};
   const auto* tightest = std::max_element(limits.begin(), limits.end());
   return *tightest < kLaunchUs ? "the launch itself" : kNames.at(tightest - limits.begin());
 }
@@ -115,19 +128,34 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   const double all_weights = 1.0 * shape.n * step.weight_bytes() * (shape.weight_batched ? shape.batch : 1);
   const double all_x = 1.0 * shape.m * step.x_bytes() * (shape.x_batched ? shape.batch : 1);
   const double dram_rate = kDramEfficiency * device.dram_bytes_per_us;
+  const double operand_bytes = steps * (all_weights + all_x);
+  const double dram_bytes =
+      operand_bytes + (shape.output == Output::kAdded ? 3.0 : 1.0) * shape.batch * shape.m * shape.n;
+  const double requested_bytes = tiles * e.steps * (weight / plan.share_weight + x / plan.share_x);
+  const double l2_bytes = operand_bytes + std::max(requested_bytes - operand_bytes, 0.0) * unmerged_share(plan);
   const double gathering = plan.gather != 0 ? (weight + x) / 4 : 0;
-  const double stacks = kernel.family == Family::kWide ? groups / kWideGroups : 1;
 
   e.limits[kTensorCores] = e.load * e.steps * (groups * clocks_per_group(kernel) + gathering) / kClocksPerUs;
   e.limits[kIntake] = e.load * e.steps * (weight + x) / kIntakeBytesPerClock / kClocksPerUs;
-  e.limits[kL2] = tiles * e.steps * (weight / plan.share_weight + x / plan.share_x) / kL2BytesPerClock / kClocksPerUs;
-  e.limits[kDram] = (steps * (all_weights + all_x) + 1.0 * shape.batch * shape.m * shape.n) / dram_rate;
+  e.limits[kL2] = l2_bytes / kL2BytesPerUs;
+  e.limits[kDram] = dram_bytes / dram_rate;
   e.limits[kLatency] = waves * e.steps / e.in_flight * kLoadLatencyUs;
   if (kernel.family != Family::kPortable) {
-    const double clocks = stacks * (clocks_per_group(kernel) + pause_between_steps(kernel));
+    const double shares = kernel.persistent() ? groups / kPersistentGroups : 1;
+    const double rounds = kernel.family == Family::kUpright ? 1.0 * kernel.tokens / kStackRows : shares;
+    const double clocks = shares * clocks_per_group(kernel) + rounds * pause_between_steps(kernel);
     e.limits[kOneWarpgroup] = waves * e.steps / plan.ways * clocks / kClocksPerUs;
   }
+  // Rows and tokens past the edge are zeros or stand still, and take less than real ones.
+  const double real_share =
+      1.0 * shape.batch * shape.m * shape.n * plan.split / (tiles * groups * kGroupRows * kernel.tokens);
+  const double tensor_clocks =
+      tiles * e.steps * groups * clocks_per_group(kernel) * (0.3 + 0.7 * real_share) / device.sms;
+  e.limits[kPower] = tensor_clocks / kPoweredTensorClocks + l2_bytes / kPoweredL2Bytes + dram_bytes / kPoweredDramBytes;
   e.tail = waves * tail_of_a_tile(plan, shape) + (kernel.family == Family::kPortable ? 1.5 : 0);
+  if (plan.share() > 1) e.tail += 0.2 * std::log2(plan.cluster());  // its blocks wait for each other at both ends
+  if (plan.in_order != 0) e.tail += 0.7;
+  if (plan.own_x != 0) e.tail += waves * (0.3 + 0.015 * shape.k / plan.threads);
   for (const Region& region : {plan.scratch.prepared_x, plan.scratch.packed_x, plan.scratch.packed_weight}) {
     if (region) e.staging += 1.8 + 2.5 * static_cast<double>(region.bytes) / dram_rate;
   }

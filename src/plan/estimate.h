@@ -7,7 +7,7 @@
 
 namespace hotgemm {
 
-enum Limit : uint8_t { kTensorCores, kIntake, kL2, kDram, kLatency, kOneWarpgroup, kLimits };
+enum Limit : uint8_t { kTensorCores, kIntake, kL2, kDram, kLatency, kOneWarpgroup, kPower, kLimits };
 
 struct Estimate {
   int sms = 0;           // that the plan's clusters can reach

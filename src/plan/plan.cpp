@@ -15,12 +15,15 @@ bool must_pack(const Choice& choice, const Shape& shape, bool is_weight) {
   if (shape.format == Format::kF32) return true;
   if (layout == Layout::kKMajor) return false;
   if (kernel.family == Family::kPortable) return choice.gather == 0 || is_quantized(shape.format);
-  if (layout == Layout::kIrregular || !is_16_bit(shape.format) || kernel.family == Family::kDirect) return true;
+  if (layout == Layout::kIrregular || !is_16_bit(shape.format) || kernel.family == Family::kDirect ||
+      kernel.family == Family::kUpright)
+    return true;
   return is_weight ? shape.gated : kernel.tokens % 64 != 0;
 }
 
 Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
   Scratch scratch;
+  if (choice.own_x != 0) return scratch;
   const auto take = [&](int64_t rows, int64_t row_bytes) {
     const Region region{scratch.bytes, row_bytes, rows * row_bytes};
     scratch.bytes += round_up(region.bytes, 256);
@@ -70,18 +73,38 @@ const char* complete_swapped(Plan& plan, const Shape& shape) {
   const int overhang = (plan.row_groups() * kGroupRows - plan.rows - plan.info().tokens) * 128;
   const int ring = plan.stages * plan.step_bytes + std::max(overhang, 0);
   plan.inbox_offset = plan.own_inbox != 0 ? ring : 0;
-  plan.shared_bytes = kHeaderBytes + std::max(ring, plan.inbox_offset + inbox_bytes(plan));
+  plan.own_x_offset = kHeaderBytes + std::max(ring, plan.inbox_offset + inbox_bytes(plan));
+  plan.shared_bytes = static_cast<int>(std::min<int64_t>(plan.own_x_offset + own_x_bytes(plan, shape), INT_MAX));
   return nullptr;
 }
 
-const char* complete_wide(Plan& plan, const Shape& shape, const Device& device) {
-  if (plan.split > 1 || plan.ways > 1) return "wide does not divide K";
-  if (outbox_takes(shape.output, shape.format, plan.rows, plan.info().tokens)) plan.output = shape.output;
+// What the ring leaves over holds results on their way out.
+const char* complete_upright(Plan& plan, const Shape& shape, const Device& device) {
+  if (shape.output == Output::kGeneral) return "upright has no general epilogue";
+  if (shape.gated && !upright_can_gate(plan.rows)) return "the tile is too narrow for a gate";
+  if (shape.gated && shape.format == Format::kFp8Block && shape.n % plan.rows != 0) {
+    return "half of an upright tile must lie in one block of the weight";
+  }
+  constexpr int kSlotBytes = 4 * kPersistentGroups * kOutPieceBytes;
+  plan.output = shape.output;
+  plan.staged_pieces = std::clamp((device.shared_bytes - plan.shared_bytes) / kSlotBytes, 1,
+                                  upright_pieces(plan.rows, plan.info().tokens));
+  if (plan.blocks < plan.units * plan.share()) plan.shared_bytes += plan.staged_pieces * kSlotBytes;
+  return nullptr;
+}
+
+const char* complete_persistent(Plan& plan, const Shape& shape, const Device& device) {
+  if (plan.split > 1 || plan.ways > 1) return "a persistent block does not divide K";
   const int clusters = std::min(device.clusters.at(plan.share()), usable_sms(shape, device) / plan.share());
   plan.blocks = std::min(plan.units, clusters) * plan.share();
-  plan.threads = kWideThreads;
-  plan.shared_bytes = kHeaderBytes + plan.stages * plan.step_bytes + kWideGroups * staging_bytes(shape.format);
-  return nullptr;
+  plan.threads = kPersistentThreads;
+  plan.shared_bytes = kHeaderBytes + plan.stages * plan.step_bytes;
+  if (plan.info().family == Family::kWide) {
+    if (outbox_takes(shape.output, shape.format, plan.rows, plan.info().tokens)) plan.output = shape.output;
+    plan.shared_bytes += kPersistentGroups * staging_bytes(shape.format, plan.rows, plan.info().tokens);
+    return nullptr;
+  }
+  return complete_upright(plan, shape, device);
 }
 
 const char* complete_portable(Plan& plan, const Shape& shape, const Device& device) {
@@ -95,15 +118,17 @@ const char* complete_portable(Plan& plan, const Shape& shape, const Device& devi
 
 const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
   const KernelInfo& kernel = plan.info();
-  const bool has_ring = kernel.family == Family::kSwapped || kernel.family == Family::kWide;
   if (kernel.format != shape.format) return "the kernel is for another format";
   if (kernel.family != Family::kPortable && !suits_hopper_kernels(shape, device)) return "only portable can run this";
   if (std::min({plan.rows, plan.cluster(), plan.ways, plan.crew, plan.band}) < 1) return "a count is 0";
   if (kernel.rows != 0 && plan.rows != kernel.rows) return "the kernel has another number of rows";
-  if (plan.share_x > 1 && plan.share_weight > 1) return "only one operand can be shared";
+  const bool may_own_x = plan.narrow() && can_own_x(shape.format, kernel.tokens) && shape.m == 1 && shape.raw_x_regular;
+  if (plan.own_x != 0 && !may_own_x) {
+    return "only the narrowest tile can own x, as one aligned token that needs a norm or quantizing";
+  }
   if (plan.cluster() > kMaxCluster || device.clusters.at(plan.cluster()) == 0) return "the cluster is too large";
   if (plan.split > std::max(shape.steps(), 1)) return "K is too short for the split";
-  if (has_ring && (plan.stages < 2 || plan.stages > kMaxStages || plan.rows > 256)) {
+  if (kernel.has_ring() && (plan.stages < 2 || plan.stages > kMaxStages || plan.rows > 256)) {
     return "a ring has 2 to 32 stages of up to 256 rows";
   }
 
@@ -113,11 +138,11 @@ const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
   if (blocks > INT_MAX / 2) return "there are too many tiles";
   plan.blocks = static_cast<int>(blocks);
   plan.units = plan.blocks / plan.cluster();
-  if (has_ring) plan.step_bytes = step_layout(plan, shape).bytes;
+  if (kernel.has_ring()) plan.step_bytes = step_layout(plan, shape).bytes;
 
   const char* flaw = kernel.family == Family::kDirect    ? complete_direct(plan, shape)
                      : kernel.family == Family::kSwapped ? complete_swapped(plan, shape)
-                     : kernel.family == Family::kWide    ? complete_wide(plan, shape, device)
+                     : kernel.persistent()               ? complete_persistent(plan, shape, device)
                                                          : complete_portable(plan, shape, device);
   if (flaw != nullptr) return flaw;
   if (plan.shared_bytes > device.shared_bytes) return "it needs too much shared memory";
@@ -149,7 +174,7 @@ StepLayout step_layout(const Choice& choice, const Shape& shape) {
   const Geometry step = choice.step();
   const int tokens = choice.narrow() ? std::min(choice.info().tokens, shape.m) : choice.info().tokens;
   const int x_offset = choice.rows * step.weight_bytes();
-  const int scales_offset = x_offset + tokens * step.x_bytes();
+  const int scales_offset = x_offset + (choice.own_x != 0 ? 0 : tokens * step.x_bytes());
   const int groups = shape.groups_per_step * step.step_k / geometry(shape.format).step_k;
   int scale_bytes = 0;
   if (is_int4(shape.format)) scale_bytes = choice.rows * std::max(groups, 1) * 4;
@@ -160,6 +185,10 @@ StepLayout step_layout(const Choice& choice, const Shape& shape) {
 int inbox_bytes(const Choice& choice) {
   const int octets = round_up(choice.info().tokens / 8, choice.split);
   return octets * choice.row_groups() * choice.ways * kPatchBytes;
+}
+
+int64_t own_x_bytes(const Choice& choice, const Shape& shape) {
+  return choice.own_x != 0 ? int64_t{ceil_div(choice.steps(shape.k), choice.split)} * kNarrowTokenBytes : 0;
 }
 
 Plan complete(const Choice& choice, const Shape& shape, const Device& device) {

@@ -25,15 +25,16 @@ struct Plan : Choice {
   const char* flaw = nullptr;  // why this choice cannot run, if it cannot
   int row_units = 0, token_units = 0, units = 0;
   int blocks = 0, threads = 0, shared_bytes = 0;
-  int step_bytes = 0, inbox_offset = 0;
-  Output output = Output::kGeneral;  // wide: its way out
+  int step_bytes = 0, inbox_offset = 0, own_x_offset = 0;
+  Output output = Output::kGeneral;  // wide and upright: the way out
+  int staged_pieces = 0;             // upright
   Scratch scratch;
   double predicted_us = 0;
 };
 
 Plan complete(const Choice& choice, const Shape& shape, const Device& device);
 
-// A stage of the swapped or wide family holds the weight's part of a step, then x's, then any inner scales.
+// A stage of a ring holds the weight's part of a step, then x's, then any inner scales.
 struct StepLayout {
   int x_offset, scales_offset;
   int groups;  // of int4's scales, or 0 for one group a row
@@ -42,6 +43,7 @@ struct StepLayout {
 
 StepLayout step_layout(const Choice& choice, const Shape& shape);
 int inbox_bytes(const Choice& choice);
+int64_t own_x_bytes(const Choice& choice, const Shape& shape);
 
 // A swapped tile's rows are a multiple of this.
 int row_granule(const Shape& shape);

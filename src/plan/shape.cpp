@@ -14,6 +14,14 @@ Format format_of(const hotgemm_problem& problem, const hotgemm_options& options)
   return problem.x.dtype == HOTGEMM_F16 ? Format::kF16 : Format::kBf16;
 }
 
+bool is_raw_x_regular(const hotgemm_problem& p) {
+  const Matrix& gain = p.norm_gain;
+  const bool regular_gain =
+      gain.data == nullptr || (gain.dtype == p.x.dtype && layout_of(gain, 1, 1, p.k) == Layout::kKMajor);
+  return regular_gain && p.quantization.reordered == 0 && p.x.dtype != HOTGEMM_F32 && p.k % 8 == 0 &&
+         layout_of(p.x, p.batch, p.m, p.k) == Layout::kKMajor;
+}
+
 Output output_of(const hotgemm_problem& p) {
   const int64_t columns = is_gated(p.activation) ? p.n / 2 : p.n;
   const auto within_reach = [&](const Matrix& matrix) {
@@ -54,6 +62,7 @@ Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options) {
   shape.k = static_cast<int>(problem.k);
   shape.prepared = geometry(shape.format).activations != Activations::kUnchanged || problem.norm_gain.data != nullptr ||
                    problem.quantization.reordered != 0;
+  shape.raw_x_regular = shape.prepared && is_raw_x_regular(problem);
   if (!is_quantized(shape.format)) {
     shape.weight_layout = layout_of(problem.weight, problem.batch, problem.n, problem.k);
     shape.weight_batched = problem.batch > 1 && problem.weight.batch_stride != 0;

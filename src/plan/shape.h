@@ -17,7 +17,8 @@ struct Shape {
   int batch = 1, m = 0, n = 0, k = 0;
   Layout weight_layout = Layout::kKMajor, x_layout = Layout::kKMajor;
   bool weight_batched = false, x_batched = false;
-  bool prepared = false;  // x is normed, reordered or quantized first
+  bool prepared = false;       // x is normed, reordered or quantized first
+  bool raw_x_regular = false;  // and both it and its gain can be read as they lie, in runs of 16 bytes
   bool gated = false;
   Output output = Output::kPlain;
   int groups_per_step = 0;  // of int4's scales
@@ -29,8 +30,8 @@ struct Shape {
   [[nodiscard]] int steps() const { return ceil_div(k, geometry(format).step_k); }
 
   [[nodiscard]] auto fields() const {
-    return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, gated, output,
-                    groups_per_step, sm_limit, portable, batch_invariant);
+    return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, raw_x_regular,
+                    gated, output, groups_per_step, sm_limit, portable, batch_invariant);
   }
   bool operator<(const Shape& other) const { return fields() < other.fields(); }
 };

@@ -37,13 +37,22 @@ struct Sample {
 std::vector<std::string> traits_of(const Case& c, const Plan& plan) {
   const bool plain_output = c.out_dtype != HOTGEMM_F32 && c.n % 8 == 0 && !c.out.transposed && c.beta == 0 &&
                             c.activation == HOTGEMM_IDENTITY && !c.residual && !c.residual_is_out;
-  const bool rounds = plan.family == "wide" && int64_t{plan.blocks} * plan.tile[0] * plan.tile[1] < c.m * c.n;
+  const bool rounds = (plan.family == "wide" || plan.family == "upright") &&
+                      int64_t{plan.blocks} * plan.tile[0] * plan.tile[1] < c.m * c.n;
   std::vector<std::string> traits{plan.split > 1 ? "split" : "whole"};
   if (plan.share[0] > 1) traits.emplace_back("x multicast");
   if (plan.share[1] > 1) traits.emplace_back("weight multicast");
+  if (plan.share[0] > 1 && plan.share[1] > 1) traits.emplace_back("both multicast");
+  if (plan.text.find("own_x") != std::string::npos) {
+    traits.emplace_back(c.norm_gain ? "own x, normed" : "own x");
+  }
+  if (c.beta != 0 || c.residual || c.residual_is_out) traits.emplace_back("an addend");
   if (plan.split > 1 && plan.share[0] * plan.share[1] > 1) traits.emplace_back("split with multicast");
   if (rounds) traits.emplace_back(plain_output ? "several tiles a block, plain output" : "several tiles a block");
   if (plan.family == "swapped" && plan.tile[0] % 64 != 0) traits.emplace_back("a short group of rows");
+  if (c.m > plan.tile[1] && c.m % plan.tile[1] != 0) traits.emplace_back("a ragged last tile of tokens");
+  if (c.n > plan.tile[0] && c.n % plan.tile[0] != 0) traits.emplace_back("a ragged last tile of rows");
+  if (plan.family == "upright" && c.is_gated() && c.n > plan.tile[0]) traits.emplace_back("several gated tiles");
   if (c.is_gated()) traits.emplace_back("gated");
   if (c.is_quantized()) traits.push_back("groups of " + std::to_string(c.quantization.group_size));
   if (!c.is_quantized() && !plan.packs && c.x.transposed) traits.emplace_back("x transposed");
@@ -119,7 +128,7 @@ TEST_P(Smoke, EveryTraitAndFormat) {
   EXPECT_FALSE(covered.empty());
 }
 
-INSTANTIATE_TEST_SUITE_P(Family, Smoke, testing::Values("direct", "swapped", "wide", "portable"),
+INSTANTIATE_TEST_SUITE_P(Family, Smoke, testing::Values("direct", "swapped", "wide", "upright", "portable"),
                          [](const auto& family) { return family.param; });
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <functional>
 #include <map>
 
 #include "product.h"
@@ -50,6 +51,15 @@ class Property : public DeviceTest, public testing::WithParamInterface<int> {
   void check() {
     draw_weight_format(random, c);
     check(draw_values(c));
+  }
+
+  void check_among(bool (*wanted)(const Plan&)) {
+    if (!backend::has_hopper()) GTEST_SKIP() << "these plans need Hopper";
+    std::vector<Plan> plans = plans_of(c);
+    std::erase_if(plans, std::not_fn(wanted));
+    ASSERT_FALSE(plans.empty()) << c;
+    Product product(c);
+    for (int i = 0; i < 3; ++i) EXPECT_TRUE(product.is_right(plans[random.bits() % plans.size()].text));
   }
 
   // Values whose sums depend on the order in which they are added.
@@ -126,6 +136,38 @@ TEST_P(Property, Splits) {
   for (const Plan& plan : plans_of(c)) splits[plan.split].push_back(plan.text);
   Product product(c);
   for (const auto& [split, plans] : splits) EXPECT_TRUE(product.is_right(plans[random.bits() % plans.size()]));
+}
+
+TEST_P(Property, BlocksThatOwnX) {
+  draw_sizes(1, 300, 6000);
+  c = {.m = c.m, .n = c.n, .k = (c.k + 7) / 8 * 8, .dtype = random.among({HOTGEMM_F16, HOTGEMM_BF16}), .seed = c.seed};
+  draw_fused_epilogue(random, c);
+  c.quantization.format = random.among({HOTGEMM_INT4, HOTGEMM_TERNARY});
+  if (c.is_gated()) c.n = (c.n + 15) / 16 * 16;
+  c.norm_gain.reset();
+  if (c.quantization.format == HOTGEMM_INT4 || random.one_in(2)) c.norm_gain = Vector{c.dtype};
+  if (c.quantization.format == HOTGEMM_INT4) c.quantization.group_size = random.among({0, 32, 128});
+  check_among([](const Plan& plan) { return plan.text.find("own_x") != std::string::npos; });
+}
+
+TEST_P(Property, Upright) {
+  draw_sizes(600, 500, 700);
+  c = {.m = c.m, .n = (c.n + 7) / 8 * 8, .k = c.k, .dtype = random.among({HOTGEMM_F16, HOTGEMM_BF16}), .seed = c.seed};
+  c.m += 64;
+  if (random.one_in(2)) c.quantization.format = HOTGEMM_FP8_BLOCK;
+  c.sm_limit = random.among({0, 2, 4});
+  if (random.one_in(3)) {
+    draw_fused_epilogue(random, c);
+    c.activation = random.among({HOTGEMM_SWIGLU, HOTGEMM_GEGLU, HOTGEMM_RELU2_GLU});
+    c.n = c.is_quantized() ? (c.n + 127) / 128 * 128 : (c.n + 31) / 32 * 32;
+    c.beta = 0;
+    c.residual.reset();
+    c.residual_is_out = false;
+  } else {
+    draw_linear_epilogue(random, c);
+    if (c.residual) c.residual = Layout{};
+  }
+  check_among([](const Plan& plan) { return plan.family == "upright"; });
 }
 
 // Tuning tries plans that the planner never lists.
@@ -214,6 +256,11 @@ TEST_P(Property, BatchInvariantRowsKeepTheirBits) {
   c.m = random.between(20, 400);
   c.batch_invariant = true;
   c.out_dtype = HOTGEMM_F32;
+  if (random.one_in(3)) {  // rounding hides much, but the short ways out take nothing else
+    c.out_dtype = c.dtype;
+    c.n = (c.n + 7) / 8 * 8;
+    c.sm_limit = 100;  // under which K is never split
+  }
   if (random.one_in(2)) c.norm_gain = Vector{c.dtype};
   draw_weight_format(random, c);
   Values values = rough_values();

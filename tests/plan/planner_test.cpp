@@ -27,6 +27,7 @@ Shape random_shape(std::mt19937& random) {
   const auto size = [&] { return 1 + static_cast<int>(random() % (1U << random() % 17)); };
   Shape shape = product(size(), size(), size(), static_cast<Format>(random() % 10));
   if (!is_quantized(shape.format)) shape.weight_layout = static_cast<Layout>(random() % 3);
+  shape.raw_x_regular = shape.prepared && random() % 2 == 0;
   if (!shape.prepared) shape.x_layout = static_cast<Layout>(random() % 3);
   return shape;
 }
@@ -44,6 +45,30 @@ TEST(Planner, PrefillIsPersistent) {
   const Plan plan = best_plan(product(8192, 28672, 4096), h100());
   EXPECT_EQ(plan.info().family, Family::kWide);
   EXPECT_EQ(plan.blocks, h100().sms);
+}
+
+TEST(Planner, APrefillOfFp8InBlocksIsUprightUnlessItsEpilogueIsGeneral) {
+  Shape shape = product(4096, 4096, 4096, Format::kFp8Block);
+  EXPECT_EQ(best_plan(shape, h100()).info().family, Family::kUpright);
+  shape.output = Output::kGeneral;
+  EXPECT_EQ(best_plan(shape, h100()).info().family, Family::kWide);
+}
+
+TEST(Planner, OneAlignedTernaryTokenNeedsNoKernelAhead) {
+  Shape shape = product(1, 4096, 14336, Format::kTernary);
+  EXPECT_TRUE(best_plan(shape, h100()).scratch.prepared_x);
+  shape.raw_x_regular = true;
+  EXPECT_EQ(best_plan(shape, h100()).scratch.bytes, 0);
+}
+
+TEST(Planner, AWaveOfInt4BlocksThatOwnXHasNoRoomToDoubleUp) {
+  Shape shape = product(1, 5120, 4096, Format::kInt4F16);
+  shape.prepared = shape.raw_x_regular = true;
+  std::vector<int> warpgroups;
+  for (const Plan& plan : ranked_plans(shape, h100())) {
+    if (plan.own_x != 0 && plan.blocks <= h100().sms) warpgroups.push_back(plan.crew * plan.row_groups());
+  }
+  EXPECT_THAT(warpgroups, testing::AllOf(testing::Not(testing::IsEmpty()), testing::Each(testing::Ge(3))));
 }
 
 TEST(Planner, ASmallWeightWithALongKIsSplit) { EXPECT_GE(best_plan(product(32, 256, 7168), h100()).split, 4); }
@@ -93,7 +118,7 @@ TEST(Planner, BatchInvarianceDividesKAlikeForEveryM) {
       for (const Plan& plan : ranked_plans(shape, h100())) {
         splits.insert(plan.split);
         EXPECT_EQ(plan.ways, 1);
-        EXPECT_THAT(plan.info().family, testing::AnyOf(Family::kSwapped, Family::kWide));
+        EXPECT_THAT(plan.info().family, testing::AnyOf(Family::kSwapped, Family::kWide, Family::kUpright));
       }
     }
     EXPECT_EQ(splits.size(), 1);
@@ -109,6 +134,7 @@ TEST(Planner, RefusesWhatCannotRun) {
   refusal("swapped_bf16_8 rows=64 stages=2", "another format");
   refusal("swapped_f16_8 rows=64 stages=32", "shared memory");
   refusal("swapped_f16_8 rows=64 stages=two", "a number");
+  refusal("swapped_f16_8 rows=64 stages=2 own_x=1", "can own x");
   refusal("swapped_f16_8 rows=64 colour=2", "unknown field");
 
   Device turing = card_named("A100");

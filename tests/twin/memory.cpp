@@ -135,6 +135,19 @@ uint4 load_matrices(SharedAddress row, bool transpose) {
   return std::bit_cast<uint4>(mine.pairs);
 }
 
+void store_matrices(SharedAddress row, uint4 v, bool transpose) {
+  require_hopper("stmatrix");
+  MatrixLane mine{row, std::bit_cast<decltype(MatrixLane::pairs)>(v)};
+  converge("stmatrix", mine, [&](const auto& lanes) {
+    for (int lane = 0; lane < kWarpThreads; ++lane) {
+      std::array<uint16_t, 8> values;
+      for (int column = 0; column < 8; ++column) values[column] = matrix_element(lanes, lane, column, transpose);
+      const Thread& writer = this_thread().warp->lanes[lane];
+      std::memcpy(written_by(writer, local(lanes(lane).row), kChunkBytes, kChunkBytes), values.data(), kChunkBytes);
+    }
+  });
+}
+
 }  // namespace hotgemm::twin
 
 namespace hotgemm::ptx {
@@ -184,19 +197,6 @@ uint32_t transpose_matrix(uint32_t pair) {
     }
   });
   return std::bit_cast<uint32_t>(mine.pairs[0]);
-}
-
-void store_matrices_transposed(SharedAddress row, uint4 v) {
-  require_hopper("stmatrix");
-  MatrixLane mine{row, std::bit_cast<decltype(MatrixLane::pairs)>(v)};
-  converge("stmatrix", mine, [](const auto& lanes) {
-    for (int lane = 0; lane < kWarpThreads; ++lane) {
-      std::array<uint16_t, 8> values;
-      for (int column = 0; column < 8; ++column) values[column] = matrix_element(lanes, lane, column, true);
-      const Thread& writer = this_thread().warp->lanes[lane];
-      std::memcpy(written_by(writer, local(lanes(lane).row), kChunkBytes, kChunkBytes), values.data(), kChunkBytes);
-    }
-  });
 }
 
 }  // namespace hotgemm::ptx

@@ -7,23 +7,32 @@
 namespace hotgemm::twin {
 namespace {
 
-template <class T, class Source>
-T shuffle(const char* instruction, T value, const Source& source_of) {
+template <class T>
+T exchange(const char* instruction, T value, int source) {
   struct {
     T sent, received;
-  } mine{value, value};
+    int source;
+  } mine{value, value, source % kWarpThreads};
   converge(instruction, mine, [&](const auto& lanes) {
     for (uint32_t live = this_thread().warp->live; live != 0; live &= live - 1) {
       const int lane = std::countr_zero(live);
-      lanes(lane).received = lanes(source_of(lane)).sent;
+      lanes(lane).received = lanes(lanes(lane).source).sent;
     }
   });
   return mine.received;
 }
 
+int warps_at_barrier(int id, int threads) {
+  if (id < 1 || id > 15) fail("there is no named barrier ", id);
+  if (threads <= 0 || threads % kWarpThreads != 0) {
+    fail("a named barrier counts whole warps, not ", threads, " threads");
+  }
+  return threads / kWarpThreads;
+}
+
 // No count of warps means all that have not exited.
-void sync_named(int id, std::optional<int> warps) {
-  converge("bar.sync", [&] {
+void sync_named(int id, std::optional<int> warps, bool waits = true) {
+  converge(waits ? "bar.sync" : "bar.arrive", [&] {
     Block& block = this_block();
     NamedBarrier& barrier = block.named_barriers[id];
     const int expected = warps.value_or(0);
@@ -31,7 +40,7 @@ void sync_named(int id, std::optional<int> warps) {
     barrier.expected = expected;
     const int phase = barrier.phase;
     release_if_complete(barrier, warps.value_or(block.live_warps));
-    barrier.sleepers.wait_until([&] { return barrier.phase != phase; },
+    barrier.sleepers.wait_until([&] { return !waits || barrier.phase != phase; },
                                 [&] {
                                   return concat("named barrier ", id, ", which has ", barrier.arrived, " of ",
                                                 warps.value_or(block.live_warps), " warps");
@@ -70,13 +79,9 @@ int block_threads() { return this_cluster().launch.grid.threads; }
 int block_index() { return this_block().index; }
 int grid_blocks() { return this_cluster().launch.grid.blocks; }
 
-int warp_uniform(int value) {
-  return shuffle("shfl.idx", value, [](int /*lane*/) { return 0; });
-}
-
-float shuffle_xor(float value, int lane_mask) {
-  return shuffle("shfl.bfly", value, [&](int lane) { return (lane ^ lane_mask) % kWarpThreads; });
-}
+int warp_uniform(int value) { return exchange("shfl.idx", value, 0); }
+float shuffle(float value, int lane) { return exchange("shfl.idx", value, lane); }
+float shuffle_xor(float value, int lane_mask) { return exchange("shfl.bfly", value, this_thread().lane() ^ lane_mask); }
 
 bool elect_one() {
   require_hopper("elect.sync");
@@ -91,12 +96,8 @@ void sync_warp() {
 
 void sync_block() { sync_named(0, std::nullopt); }
 
-void sync_threads(int id, int threads) {
-  if (id < 1 || id > 15) fail("there is no named barrier ", id);
-  if (threads <= 0 || threads % kWarpThreads != 0)
-    fail("a named barrier counts whole warps, not ", threads, " threads");
-  sync_named(id, threads / kWarpThreads);
-}
+void sync_threads(int id, int threads) { sync_named(id, warps_at_barrier(id, threads)); }
+void arrive_threads(int id, int threads) { sync_named(id, warps_at_barrier(id, threads), false); }
 
 void cluster_arrive() {
   require_hopper("barrier.cluster");

@@ -18,6 +18,7 @@ Shape read_shape(std::istream& words) {
   shape.weight_layout = layout[1] == 't' ? Layout::kKMajor : Layout::kMnMajor;
   shape.gated = epilogue == "swiglu";
   shape.prepared = shape.gated || epilogue == "norm" || geometry(shape.format).activations != Activations::kUnchanged;
+  shape.raw_x_regular = shape.prepared && shape.k % 8 == 0;
   shape.groups_per_step = is_int4(shape.format) ? 1 : 0;
   if (shape.gated) shape.output = Output::kGated;
   if (epilogue == "residual") shape.output = Output::kAdded;

@@ -103,9 +103,16 @@ HOTGEMM_DEVICE uint32_t transpose_matrix(uint32_t pair) {
   return pair;
 }
 
-HOTGEMM_DEVICE void store_matrices_transposed(SharedAddress row, uint4 v) {
-  HOTGEMM_HOPPER_ONLY(asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-                                   "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));
+template <bool kTranspose>
+HOTGEMM_DEVICE void store_matrices(SharedAddress row, uint4 v) {
+  if constexpr (kTranspose) {
+    HOTGEMM_HOPPER_ONLY(
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(v.x),
+                     "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));
+  } else {
+    HOTGEMM_HOPPER_ONLY(asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                                     "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));
+  }
 }
 
 }  // namespace hotgemm::ptx

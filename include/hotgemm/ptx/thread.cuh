@@ -19,6 +19,7 @@ HOTGEMM_DEVICE int grid_blocks() { return static_cast<int>(gridDim.x); }
 // Lane 0's value. It also tells the compiler that the whole warp agrees, which keeps the value in a uniform register.
 HOTGEMM_DEVICE int warp_uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+HOTGEMM_DEVICE float shuffle(float value, int lane) { return __shfl_sync(~0U, value, lane); }
 HOTGEMM_DEVICE float shuffle_xor(float value, int lane_mask) { return __shfl_xor_sync(~0U, value, lane_mask); }
 
 // True in one lane of the warp, always the same one. The whole warp calls it.
@@ -35,6 +36,11 @@ HOTGEMM_DEVICE void sync_block() { __syncthreads(); }
 // Named barrier `id`, from 1 to 15, among `threads` threads in whole warps. All of them reach the same call.
 HOTGEMM_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Counts towards such a barrier, and goes on without waiting.
+HOTGEMM_DEVICE void arrive_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // The two halves of the barrier among all of a cluster's threads. It orders no memory access by itself.

@@ -22,11 +22,12 @@ HOTGEMM_DEVICE T kept(T value) {
   return static_cast<T>(bits);
 }
 
-HOTGEMM_DEVICE const uint8_t* kept(const uint8_t* pointer) {
+template <class T>
+HOTGEMM_DEVICE T* kept(T* pointer) {
   const auto address = reinterpret_cast<uint64_t>(pointer);
   const uint64_t high = kept(static_cast<uint32_t>(address >> 32));
   const uint64_t low = kept(static_cast<uint32_t>(address));
-  return reinterpret_cast<const uint8_t*>(high << 32 | low);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<T*>(high << 32 | low);  // NOLINT(performance-no-int-to-ptr)
 }
 
 template <int kRowBytes = kSlabRowBytes>

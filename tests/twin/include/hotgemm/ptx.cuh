@@ -51,6 +51,7 @@ void load_global(void* value, const void* from, size_t bytes, size_t alignment);
 void store_global(void* to, const void* value, size_t bytes, size_t alignment);
 void copy_wait(int pending);
 uint4 load_matrices(SharedAddress row, bool transpose);
+void store_matrices(SharedAddress row, uint4 v, bool transpose);
 void mma(Type type, void* d, uint4 a, uint2 b);
 void set_registers(int registers, bool grow);
 void tma_store_wait(int pending);
@@ -107,7 +108,6 @@ void copy_async(SharedAddress to, const void* from, int bytes);
 void copy_arrive(SharedAddress barrier);
 void copy_commit();
 uint32_t transpose_matrix(uint32_t pair);
-void store_matrices_transposed(SharedAddress row, uint4 v);
 
 template <class T>
 T load_shared(SharedAddress from) {
@@ -137,6 +137,10 @@ template <bool kTranspose>
 uint4 load_matrices(SharedAddress row) {
   return twin::load_matrices(row, kTranspose);
 }
+template <bool kTranspose>
+void store_matrices(SharedAddress row, uint4 v) {
+  twin::store_matrices(row, v, kTranspose);
+}
 
 // mma.cuh
 template <class T>
@@ -151,11 +155,13 @@ int block_threads();
 int block_index();
 int grid_blocks();
 int warp_uniform(int value);
+float shuffle(float value, int lane);
 float shuffle_xor(float value, int lane_mask);
 bool elect_one();
 void sync_warp();
 void sync_block();
 void sync_threads(int id, int threads);
+void arrive_threads(int id, int threads);
 void cluster_arrive();
 void cluster_wait();
 void wait_for_previous_grid();

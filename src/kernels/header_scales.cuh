@@ -1,0 +1,29 @@
+// A small tile keeps its tokens' scales in the header of shared memory, which spares its epilogue a trip to L2.
+#pragma once
+
+#include "kernels/epilogue.cuh"
+
+namespace hotgemm {
+
+// Called with a token, it stands for token_scales.
+template <Format kFormat, int kTokens>
+struct HeaderScales {
+  static constexpr bool kInUse = has_outer_scales(kFormat) && kTokens <= kMaxHeaderTokens;
+
+  const Epilogue& epilogue;
+  int first_token;
+
+  HOTGEMM_DEVICE void fetch() const {
+    const int token = 2 * ptx::thread_index();
+    if (kInUse && token < kTokens) ptx::store_shared(address(token), token_scales(epilogue, first_token + token));
+  }
+
+  [[nodiscard]] HOTGEMM_DEVICE float2 operator()(int token) const {
+    if (!kInUse) return token_scales(epilogue, token);
+    return ptx::load_shared<float2>(address(lesser(token - first_token, kTokens - 2)));
+  }
+
+  static HOTGEMM_DEVICE SharedAddress address(int token) { return ptx::shared_base() + kTokenScalesOffset + 4 * token; }
+};
+
+}  // namespace hotgemm
