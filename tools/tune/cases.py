@@ -76,13 +76,17 @@ class Case(NamedTuple):
 
 
 def sample(formats: list[str], seed: int) -> Iterator[Case]:
-    """Real layers without end. M is spread evenly in its logarithm, with extra weight on decoding's batch sizes."""
+    """Real layers without end, and a few invented ones. M is drawn most often where plans differ most."""
     chance = random.Random(seed)
     layers = [layer for model in LAYERS.values() for layer in model]
+
+    def size(low: int, high: int) -> int:
+        return round(math.exp(chance.uniform(math.log(low), math.log(high))))
+
     while True:
-        for n, k in chance.sample(layers, len(layers)):
-            low, high = chance.choice([(1, 16), (17, 64), (65, 256), (65, 256), (257, 8192)])
-            m = round(math.exp(chance.uniform(math.log(low), math.log(high))))
+        invented = [(128 * size(4, 256), 128 * size(8, 128)) for _ in range(len(layers) // 4)]
+        for n, k in chance.sample(layers + invented, len(layers)):
+            m = size(*chance.choice([(1, 16), (17, 64), (65, 256), (65, 256), (257, 1200), (257, 1200), (1200, 16384)]))
             name = chance.choice(formats)
             epilogue = chance.choice(["none"] * 12 + ["norm", "residual", "gelu", "swiglu"])
             layout = "nn" if name not in QUANTIZED and chance.random() < 0.04 else "nt"

@@ -17,21 +17,22 @@ from torch import Tensor, nn
 
 ROOT = Path(__file__).parents[2]
 KERNEL_FORMATS = {"int4": "int4f16", "fp8_block": "fp8block"}
+MOST_PLANS = 64
 
 
-class Timing(NamedTuple):
-    group: int
+class Product(NamedTuple):
+    """Plans that were timed side by side. Times compare only within such a group, since the clock follows the load."""
+
     card: str
     case: Case
-    plan: str
-    microseconds: float
+    microseconds: dict[str, float]
 
 
 class Data(NamedTuple):
-    """One row for each timed plan."""
+    """A row for each product and a column for each of its plans. Spare columns are not `timed`."""
 
-    group: Tensor
     held_back: Tensor
+    timed: Tensor
     staging: Tensor
     product: Tensor
     features: Tensor
@@ -40,12 +41,9 @@ class Data(NamedTuple):
     def where(self, chosen: Tensor) -> "Data":
         return Data(*(column[chosen] for column in self))
 
-    def least_in_group(self, values: Tensor) -> Tensor:
-        least = values.new_zeros(int(self.group.max()) + 1)
-        return least.scatter_reduce(0, self.group, values, "amin", include_self=False)[self.group]
-
-    def sum_in_group(self, values: Tensor) -> Tensor:
-        return values.new_zeros(int(self.group.max()) + 1).index_add(0, self.group, values)[self.group]
+    def above_least(self, values: Tensor) -> Tensor:
+        values = values.where(self.timed, 100)
+        return values - values.amin(1, keepdim=True)
 
 
 class Correction(nn.Module):
@@ -63,7 +61,7 @@ class Correction(nn.Module):
         for layer in self.layers.values():
             values = layer(values)
             values = values * (1 + values * values).rsqrt()
-        return (data.staging + data.product * (0.8 * values[:, 0]).exp()).log()
+        return (data.staging + data.product * (0.8 * values[..., 0]).exp()).log()
 
     def as_cpp(self) -> str:
         def braced(values: Tensor) -> str:
@@ -77,68 +75,72 @@ class Correction(nn.Module):
         return "\n".join(lines) + "\n"
 
 
-def read_timings(sweeps: list[Path]) -> Iterator[Timing]:
-    group = 0
+def read_products(sweeps: list[Path]) -> Iterator[Product]:
     for path in sweeps:
         with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as lines:
             for result in map(json.loads, lines):
-                case, card = Case.parse(result["case"]), result["card"].replace(" ", "")
                 for times in result["groups"]:
-                    group += 1
-                    for plan, (cold, chain) in times.items():
-                        if not plan.startswith(("torch", "portable")):
-                            yield Timing(group, card, case, plan, (cold * chain) ** 0.5)
+                    ours = {plan: pair for plan, pair in times.items() if not plan.startswith(("torch", "portable"))}
+                    means = {plan: (cold * chain) ** 0.5 for plan, (cold, chain) in ours.items()}
+                    yield Product(result["card"].replace(" ", ""), Case.parse(result["case"]), means)
 
 
-def ask_planner(timings: list[Timing]) -> list[list[float]]:
+def ask_planner(products: list[Product]) -> Iterator[list[float]]:
     """Builds features.cpp against the planner as it is now, so that old sweeps serve a changed estimate."""
     toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
     includes = [f"-I{folder}" for folder in (ROOT / "src", ROOT / "include", toolkit / "include")]
     planner = [ROOT / f"src/plan/{name}.cpp" for name in ("catalog", "choice", "cost", "device", "estimate", "plan")]
     questions = "".join(
         f"{card} {KERNEL_FORMATS.get(case.format, case.format)} {' '.join(map(str, case[1:]))} {plan}\n"
-        for _, card, case, plan, _ in timings
+        for card, case, plans in products
+        for plan in plans
     )
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / "features"
         sources = [Path(__file__).with_name("features.cpp"), *planner]
-        subprocess.run(["c++", "-std=c++17", *includes, *sources, "-o", program], check=True)
+        subprocess.run(["c++", "-std=c++17", "-O1", *includes, *sources, "-o", program], check=True)
         answers = subprocess.run([program], input=questions, capture_output=True, text=True, check=True).stdout
-    return [[float(word) for word in line.split()] for line in answers.splitlines()]
+    return ([float(word) for word in line.split()] for line in answers.splitlines())
 
 
 def load(sweeps: list[Path]) -> Data:
-    timings = list(read_timings(sweeps))
-    known = [(timing, answer) for timing, answer in zip(timings, ask_planner(timings), strict=True) if len(answer) > 1]
-    answers = torch.tensor([answer for _, answer in known])
-    return Data(
-        group=torch.tensor([timing.group for timing, _ in known]),
-        # Whole layers are held back, at every M, since it is other models that the planner must get right.
-        held_back=torch.tensor([zlib.crc32(f"{t.case.n}x{t.case.k}".encode()) % 5 == 0 for t, _ in known]),
-        staging=answers[:, 0],
-        product=answers[:, 1],
-        features=answers[:, 2:],
-        log_time=torch.tensor([timing.microseconds for timing, _ in known]).log(),
-    )
+    products = list(read_products(sweeps))
+    answers = ask_planner(products)
+    tables, held_back = [], []
+    for _, case, plans in products:
+        rows = [[time, *next(answers)] for time in plans.values()]
+        if len(runnable := [row for row in rows if len(row) > 2]) > 1:
+            tables.append(torch.tensor(sorted(runnable)[:MOST_PLANS]))
+            # Whole layers are held back, at every M, since it is other models that the planner must get right.
+            held_back.append(zlib.crc32(f"{case.n}x{case.k}".encode()) % 5 == 0)
+    table = nn.utils.rnn.pad_sequence(tables, batch_first=True, padding_value=1)
+    timed = torch.arange(table.shape[1]) < torch.tensor([len(rows) for rows in tables])[:, None]
+    return Data(torch.tensor(held_back), timed, table[..., 1], table[..., 2], table[..., 3:], table[..., 0].log())
+
+
+def loss(data: Data, predicted: Tensor) -> Tensor:
+    """The order of a product's fastest plans counts most. Their common level follows the clock, and counts little."""
+    regret, seeming_regret = data.above_least(data.log_time), data.above_least(predicted)
+    weights = ((-6 * regret).exp() + (-12 * seeming_regret.detach()).exp() + 0.05) * data.timed
+    weights = weights / weights.sum(1, keepdim=True)
+    errors = predicted - data.log_time
+    level = (weights * errors).sum(1, keepdim=True)
+    misfit = nn.functional.smooth_l1_loss(errors, level.expand_as(errors), reduction="none", beta=0.03)
+    choice = (-seeming_regret / 0.02).softmax(1)
+    return (weights * (misfit + 0.1 * level.abs()) + 0.15 * choice * regret * (1 + 10 * regret)).sum(1).mean()
 
 
 def train(data: Data, steps: int) -> Correction:
-    """What counts is the order of a group's fastest plans. Its common level, which follows the clock, counts little."""
     torch.manual_seed(0)
-    model = Correction(data.features.shape[1])
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=steps)
-    truly_fast = (-6 * (data.log_time - data.least_in_group(data.log_time))).exp()
+    model = Correction(data.features.shape[-1])
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.04)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
     for _ in range(steps):
-        predicted = model(data)
-        seemingly_fast = (-12 * (predicted - data.least_in_group(predicted))).exp().detach()
-        weights = truly_fast + seemingly_fast + 0.05
-        weights = weights / data.sum_in_group(weights)
-        errors = predicted - data.log_time
-        level = data.sum_in_group(weights * errors)
-        losses = nn.functional.smooth_l1_loss(errors, level, reduction="none", beta=0.03) + 0.1 * level.abs()
+        batch = data.where(torch.randint(len(data.timed), (48,)))
+        # A product's plans are all shifted alike, so that the fit learns how they differ, and not the product.
+        shifted = batch._replace(features=batch.features + 0.1 * torch.randn_like(batch.features[:, :1]))
         optimizer.zero_grad()
-        ((weights * losses).sum() / weights.sum()).backward()
+        loss(batch, model(shifted)).backward()
         optimizer.step()
         schedule.step()
     return model
@@ -146,17 +148,17 @@ def train(data: Data, steps: int) -> Correction:
 
 def report(title: str, data: Data, predicted: Tensor) -> None:
     """How much slower the model's choice was than the fastest plan timed beside it."""
-    chosen = predicted == data.least_in_group(predicted)
-    losses = (data.log_time - data.least_in_group(data.log_time))[chosen].expm1()
-    typical_error = (predicted - data.log_time)[chosen].abs().median().expm1()
+    chosen = data.above_least(predicted).argmin(1, keepdim=True)
+    losses = data.above_least(data.log_time).gather(1, chosen).expm1()
+    typical_error = (predicted - data.log_time).gather(1, chosen).abs().median().expm1()
     print(
-        f"{title}: {len(data.group.unique())} products; the choice loses {losses.mean():.1%} on average, "
+        f"{title}: {len(losses)} products; the choice loses {losses.mean():.1%} on average, "
         f"{losses.quantile(0.95):.1%} at the 95th percentile, {losses.max():.1%} at worst; "
         f"its time is typically off by {typical_error:.1%}"
     )
 
 
-def main(sweeps: list[Path], steps: Annotated[int, typer.Option(help="Of the optimizer.")] = 2000) -> None:
+def main(sweeps: list[Path], steps: Annotated[int, typer.Option(help="Of the optimizer.")] = 12000) -> None:
     data = load(sweeps)
     held_back = data.where(data.held_back)
     report("the estimate alone", data, (data.staging + data.product).log())

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -26,6 +26,7 @@ NEIGHBOURING_VALUES = {
     "share_x": (1, 2),
     "share_weight": (1, 2),
     "band": (4, 8, 16),
+    "in_order": (0, 1),
 }
 
 
@@ -78,7 +79,7 @@ class Rig:
         plans = random.sample(plans, len(plans))
         long_running = self.case.m * self.case.n * self.case.k > 5e10
         cold = self.cold(plans, rounds=3)
-        chain = self.short_chains(plans, launches=3 if long_running else 12)
+        chain = self.short_chains(plans, launches=4 if long_running else 16)
         return {plan: (round(cold[plan], 2), round(chain[plan], 2)) for plan in plans}
 
     def cold(self, plans: list[str], rounds: int) -> dict[str, float]:
@@ -125,12 +126,22 @@ def neighbours(plan: str) -> Iterator[str]:
         yield " ".join([kernel, *(f"{name}={value}" for name, value in (fields | change).items())])
 
 
+def varied(ranked: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+    """The best of each kind of plan, and then some at random, so that the fit meets what the planner underrates."""
+    firsts = {
+        (plan["family"], plan["split"], *plan["share"], "in_order" in plan["plan"]): plan for plan in ranked[::-1]
+    }
+    chosen = sorted(firsts.values(), key=lambda plan: plan["predicted_us"])[: count * 2 // 3]
+    rest = [plan for plan in ranked if plan not in chosen]
+    return chosen + random.sample(rest, min(count - len(chosen), len(rest)))
+
+
 def measure(case: Case, best: int, others: int, refine: int) -> dict[str, object]:
     rig = Rig(case)
     ranked = _capi.list_plans(rig.problems[0], case.options())
     fastest = ranked[0]["predicted_us"]
-    plausible = [plan["plan"] for plan in ranked if plan["predicted_us"] < 1.4 * fastest + 3]
-    plans = plausible[:best] + random.sample(plausible[best:], min(others, len(plausible[best:])))
+    plausible = [plan for plan in ranked if plan["predicted_us"] < 1.3 * fastest + 2]
+    plans = [plan["plan"] for plan in plausible[:best] + varied(plausible[best:], others)]
     wrong = rig.wrong(plans)
     times = rig.time(["torch", *plans])
     # Times compare only within a group, since the clock follows the load.
@@ -150,7 +161,7 @@ def main(
     formats: Annotated[str, typer.Option(help="The formats to sample, with commas between.")] = "f16",
     seconds: Annotated[float, typer.Option(help="Start no product after this long.")] = 120,
     best: Annotated[int, typer.Option(help="Time this many of the planner's favourites,")] = 30,
-    others: Annotated[int, typer.Option(help="and this many more at random,")] = 20,
+    others: Annotated[int, typer.Option(help="and this many more of other kinds,")] = 20,
     refine: Annotated[int, typer.Option(help="and then the neighbours of this many winners.")] = 0,
     seed: int = 0,
 ) -> None:
