@@ -54,6 +54,7 @@ class Search {
   [[nodiscard]] double tiles(const Choice& choice) const {
     return 1.0 * shape_.batch * row_tiles(choice) * token_tiles(choice);
   }
+  [[nodiscard]] bool is_one_wave(const Choice& choice) const { return tiles(choice) * choice.split <= sms_; }
 
   // The split under batch invariance: enough to spread a small weight over the chip, and none for a large one.
   [[nodiscard]] int invariant_split() const {
@@ -76,12 +77,12 @@ class Search {
       if (!fits(row_tiles(choice), x) || !fits(token_tiles(choice), weight)) continue;
       choice.share_x = x;
       choice.share_weight = weight;
-      if (choice.share() <= 2 || fills_one_wave(choice)) for_each_order(choice, f);
+      if (choice.share() <= 2 || suits_large_clusters(choice)) for_each_order(choice, f);
     }
   }
 
   // Large clusters strand SMs, which only costs nothing where the blocks would not have covered them anyway.
-  [[nodiscard]] bool fills_one_wave(const Choice& choice) const {
+  [[nodiscard]] bool suits_large_clusters(const Choice& choice) const {
     if (choice.cluster() > kMaxCluster) return false;
     const double units = 1.0 * shape_.batch * ceil_div(row_tiles(choice), choice.share_x) *
                          ceil_div(token_tiles(choice), choice.share_weight);
@@ -91,7 +92,7 @@ class Search {
   // Calls f with each way of going through L2 that may be the best.
   template <class F>
   void for_each_order(Choice choice, F f) const {
-    const bool one_wave = tiles(choice) * choice.split <= sms_;
+    const bool one_wave = is_one_wave(choice);
     const bool merges_reads = one_wave && choice.cluster() == 1 && token_tiles(choice) > 2 && row_tiles(choice) > 2;
     choice.band = std::clamp(2048 / (choice.info().tokens * choice.share_weight), 1, 64);
     // A GPC's sixteen SMs read least where they cover a square of tiles.
@@ -140,16 +141,13 @@ class Search {
 
   void add_ways(Choice choice) {
     if (choice.share() > 1 && choice.info().tokens < 32) return;
-    if (choice.share() > 1 && choice.cluster() > 4 && !fills_one_wave(choice)) return;
+    if (choice.share() > 1 && choice.cluster() > 4 && !suits_large_clusters(choice)) return;
     const bool may_take_turns = is_quantized(shape_.format) && !shape_.batch_invariant;
+    // The order of a norm's sum would follow from the plan, and so from M.
+    const bool offers_own_x = may_own_x(choice, shape_) && !shape_.batch_invariant;
     for (choice.ways = 1; choice.ways <= (may_take_turns ? 4 : 1); choice.ways *= 2) {
-      for (choice.own_x = 0; choice.own_x <= (may_own_x(choice) ? 1 : 0); ++choice.own_x) add_rings(choice);
+      for (choice.own_x = 0; choice.own_x <= (offers_own_x ? 1 : 0); ++choice.own_x) add_rings(choice);
     }
-  }
-
-  // Under batch invariance it may not: the order of a norm's sum would follow from the plan.
-  [[nodiscard]] bool may_own_x(const Choice& choice) const {
-    return choice.narrow() && shape_.raw_x_regular && shape_.m == 1 && !shape_.batch_invariant;
   }
 
   // The rows of a tile that give each SM one block, or 0 if those are whole groups or no tile can have them.
@@ -197,7 +195,7 @@ class Search {
   // More hands ready x sooner. And in a layer, two small blocks may land on one SM while others idle, where int4's
   // decoding then takes twice as long. So one wave of those gets a crew that leaves no room for a second block.
   void add_crews_for_x(Choice choice) {
-    if (is_int4(shape_.format) && tiles(choice) * choice.split <= sms_) {
+    if (is_int4(shape_.format) && is_one_wave(choice)) {
       choice.crew = std::max(choice.crew, 4 / choice.row_groups());
       return add(choice);
     }
@@ -226,7 +224,7 @@ class Search {
   void add_upright(Choice choice) {
     if (shape_.m <= kGroupRows || (shape_.batch_invariant && invariant_split() > 1)) return;
     const int most = (device_.shared_bytes - kHeaderBytes) / step_layout(choice, shape_).bytes;
-    for (choice.stages = most; choice.stages >= most - (tiles(choice) > sms_ ? 1 : 0); --choice.stages) {
+    for (choice.stages = most; choice.stages >= most - (is_one_wave(choice) ? 0 : 1); --choice.stages) {
       for_each_sharing(choice, [&](const Choice& shared) { add(shared); });
     }
   }

@@ -50,18 +50,20 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
   // clang-format off
   return {
       part(e.limits[kTensorCores]), part(e.limits[kIntake]), part(e.limits[kL2]), part(e.limits[kDram]),
-      part(e.limits[kLatency]), part(e.limits[kOneWarpgroup]), part(e.limits[kPower]), 2 * part(e.tail), ratio(total / 30),
-      ratio(fill), 4 * ratio(fill / e.load), ratio(e.resident), ratio(e.load / e.resident), flag(e.resident == 1),
-      flag(e.load > e.resident), flag(e.resident >= 2 * e.load), ratio(e.steps / e.in_flight / 2), ratio(e.in_flight / 6),
-      ratio(plan.rows / 128.0), ratio(kernel.tokens / 64.0), ratio(reuse), ratio(plan.row_units * plan.share_x / 16.0),
-      ratio(plan.split), flag(plan.cluster() == 2), flag(plan.cluster() > 2), flag(plan.cluster() > 4), flag(plan.cluster() % 3 == 0),
-      ratio(plan.share_x), ratio(plan.share_weight), flag(plan.share() > 1), ratio(plan.ways), ratio(1.0 * plan.crew / plan.ways),
+      part(e.limits[kLatency]), part(e.limits[kOneWarpgroup]), part(e.limits[kPower]), 2 * part(e.tail),
+      ratio(total / 30), ratio(fill), 4 * ratio(fill / e.load), ratio(e.resident), ratio(e.load / e.resident),
+      flag(e.resident == 1), flag(e.load > e.resident), flag(e.resident >= 2 * e.load),
+      ratio(e.steps / e.in_flight / 2), ratio(e.in_flight / 6), ratio(plan.rows / 128.0), ratio(kernel.tokens / 64.0),
+      ratio(reuse), ratio(plan.row_units * plan.share_x / 16.0), ratio(plan.split), flag(plan.cluster() == 2),
+      flag(plan.cluster() > 2), flag(plan.cluster() > 4), flag(plan.cluster() % 3 == 0), ratio(plan.share_x),
+      ratio(plan.share_weight), flag(plan.share() > 1), ratio(plan.ways), ratio(1.0 * plan.crew / plan.ways),
       flag(plan.own_inbox != 0), flag((plan.read_once & 1) != 0), flag((plan.read_once & 2) != 0),
       flag(kernel.family == Family::kDirect), flag(kernel.persistent()), flag(shape.prepared),
       flag(is_int4(shape.format)), flag(is_decoded(shape.format)), flag(is_promoted(shape.format)),
-      flag(shape.format == Format::kFp8Block && kernel.family != Family::kUpright), flag(shape.output != Output::kPlain),
-      flag(kernel.family == Family::kSwapped && plan.rows % kGroupRows != 0), flag(kernel.family == Family::kUpright),
-      flag(plan.own_x != 0), flag(plan.in_order != 0), ratio(1.0 * shape.m / shape.n) / 2, ratio(e.steps / 32),
+      flag(shape.format == Format::kFp8Block && kernel.family != Family::kUpright),
+      flag(shape.output != Output::kPlain), flag(kernel.family == Family::kSwapped && plan.rows % kGroupRows != 0),
+      flag(kernel.family == Family::kUpright), flag(plan.own_x != 0), flag(plan.in_order != 0),
+      ratio(1.0 * shape.m / shape.n) / 2, ratio(e.steps / 32),
   };
   // clang-format on
 }

@@ -65,8 +65,9 @@ double clocks_per_group(const KernelInfo& kernel) {
 // The clocks that pass for one warpgroup between a step's last multiplication and the next step's first.
 double pause_between_steps(const KernelInfo& kernel) {
   if (is_decoded(kernel.format)) return 250;
-  if (kernel.family == Family::kUpright) return is_promoted(kernel.format) ? 150 + kernel.rows : 40;
-  return is_promoted(kernel.format) ? 150 + kernel.tokens * (kernel.format == Format::kFp8Block ? 1.5 : 1) : 40;
+  if (!is_promoted(kernel.format)) return 40;
+  if (kernel.family == Family::kUpright) return 150 + kernel.rows;
+  return 150 + kernel.tokens * (kernel.format == Format::kFp8Block ? 1.5 : 1);
 }
 
 double steps_in_flight(const Plan& plan) {

@@ -78,6 +78,12 @@ const char* complete_swapped(Plan& plan, const Shape& shape) {
   return nullptr;
 }
 
+const char* complete_wide(Plan& plan, const Shape& shape) {
+  if (outbox_takes(shape.output, shape.format, plan.rows, plan.info().tokens)) plan.output = shape.output;
+  plan.shared_bytes += kPersistentGroups * staging_bytes(shape.format, plan.rows, plan.info().tokens);
+  return nullptr;
+}
+
 // What the ring leaves over holds results on their way out.
 const char* complete_upright(Plan& plan, const Shape& shape, const Device& device) {
   if (shape.output == Output::kGeneral) return "upright has no general epilogue";
@@ -99,12 +105,7 @@ const char* complete_persistent(Plan& plan, const Shape& shape, const Device& de
   plan.blocks = std::min(plan.units, clusters) * plan.share();
   plan.threads = kPersistentThreads;
   plan.shared_bytes = kHeaderBytes + plan.stages * plan.step_bytes;
-  if (plan.info().family == Family::kWide) {
-    if (outbox_takes(shape.output, shape.format, plan.rows, plan.info().tokens)) plan.output = shape.output;
-    plan.shared_bytes += kPersistentGroups * staging_bytes(shape.format, plan.rows, plan.info().tokens);
-    return nullptr;
-  }
-  return complete_upright(plan, shape, device);
+  return plan.info().family == Family::kWide ? complete_wide(plan, shape) : complete_upright(plan, shape, device);
 }
 
 const char* complete_portable(Plan& plan, const Shape& shape, const Device& device) {
@@ -122,8 +123,7 @@ const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
   if (kernel.family != Family::kPortable && !suits_hopper_kernels(shape, device)) return "only portable can run this";
   if (std::min({plan.rows, plan.cluster(), plan.ways, plan.crew, plan.band}) < 1) return "a count is 0";
   if (kernel.rows != 0 && plan.rows != kernel.rows) return "the kernel has another number of rows";
-  const bool may_own_x = plan.narrow() && can_own_x(shape.format, kernel.tokens) && shape.m == 1 && shape.raw_x_regular;
-  if (plan.own_x != 0 && !may_own_x) {
+  if (plan.own_x != 0 && !may_own_x(plan, shape)) {
     return "only the narrowest tile can own x, as one aligned token that needs a norm or quantizing";
   }
   if (plan.cluster() > kMaxCluster || device.clusters.at(plan.cluster()) == 0) return "the cluster is too large";
@@ -185,6 +185,10 @@ StepLayout step_layout(const Choice& choice, const Shape& shape) {
 int inbox_bytes(const Choice& choice) {
   const int octets = round_up(choice.info().tokens / 8, choice.split);
   return octets * choice.row_groups() * choice.ways * kPatchBytes;
+}
+
+bool may_own_x(const Choice& choice, const Shape& shape) {
+  return choice.narrow() && can_own_x(shape.format, choice.info().tokens) && shape.m == 1 && shape.raw_x_regular;
 }
 
 int64_t own_x_bytes(const Choice& choice, const Shape& shape) {

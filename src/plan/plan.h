@@ -43,6 +43,8 @@ struct StepLayout {
 
 StepLayout step_layout(const Choice& choice, const Shape& shape);
 int inbox_bytes(const Choice& choice);
+
+bool may_own_x(const Choice& choice, const Shape& shape);
 int64_t own_x_bytes(const Choice& choice, const Shape& shape);
 
 // A swapped tile's rows are a multiple of this.
