@@ -5,6 +5,8 @@
 
 namespace hotgemm {
 
+HOTGEMM_DEVICE SharedAddress header_scale(int token) { return ptx::shared_base() + kTokenScalesOffset + 4 * token; }
+
 // Called with a token, it stands for token_scales.
 template <Format kFormat, int kTokens>
 struct HeaderScales {
@@ -15,15 +17,13 @@ struct HeaderScales {
 
   HOTGEMM_DEVICE void fetch() const {
     const int token = 2 * ptx::thread_index();
-    if (kInUse && token < kTokens) ptx::store_shared(address(token), token_scales(epilogue, first_token + token));
+    if (kInUse && token < kTokens) ptx::store_shared(header_scale(token), token_scales(epilogue, first_token + token));
   }
 
   [[nodiscard]] HOTGEMM_DEVICE float2 operator()(int token) const {
     if (!kInUse) return token_scales(epilogue, token);
-    return ptx::load_shared<float2>(address(lesser(token - first_token, kTokens - 2)));
+    return ptx::load_shared<float2>(header_scale(lesser(token - first_token, kTokens - 2)));
   }
-
-  static HOTGEMM_DEVICE SharedAddress address(int token) { return ptx::shared_base() + kTokenScalesOffset + 4 * token; }
 };
 
 }  // namespace hotgemm

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/formats.cuh"
+#include "kernels/header_scales.cuh"
 #include "kernels/loader.cuh"
 #include "kernels/token_runs.cuh"
 
@@ -23,9 +24,7 @@ HOTGEMM_DEVICE void prepare_own_x_as(const SwappedParams& p, StepRange steps, in
   statistics.combine_block(threads, ptx::shared_base() + kStatisticsOffset);
   const float norm = statistics.norm(p.raw);
   const Scaling<kTo> scaling{statistics.largest};
-  if (kQuantizes && ptx::thread_index() == 0) {
-    ptx::store_shared(ptx::shared_base() + kTokenScalesOffset, float2{scaling.scale(norm), 0});
-  }
+  if (kQuantizes && ptx::thread_index() == 0) ptx::store_shared(header_scale(0), float2{scaling.scale(norm), 0});
 
   // The block's slice is read again, from L1.
   const float factor = kQuantizes ? scaling.factor() : norm;

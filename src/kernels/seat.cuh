@@ -26,6 +26,15 @@ struct Seat {
     return rows.half_of(of_row) * feed.streams[kScaleStream].box_bytes + 4 * rows.in_half(of_row);
   }
   [[nodiscard]] HOTGEMM_DEVICE int group_offset(int group) const { return group * tile_rows * (rows.gated ? 2 : 4); }
+
+  // For fp8 in blocks. Scales are fetched a step ahead, so `step` may lie beyond the last.
+  [[nodiscard]] HOTGEMM_DEVICE int first_block_scale(int weight_row) const {
+    return weight_row / kScaleBlock * feed.scales.weight_pitch;
+  }
+  [[nodiscard]] HOTGEMM_DEVICE float block_scale(int first, int step) const {
+    const auto* scales = static_cast<const float*>(feed.scales.weight);
+    return ptx::load_global<float>(scales + (first + lesser(step, feed.steps - 1)));
+  }
 };
 
 }  // namespace hotgemm

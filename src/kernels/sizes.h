@@ -7,8 +7,9 @@ namespace hotgemm {
 
 constexpr int kGroupRows = 64;  // weight rows in one wgmma
 
-// Shared memory starts with a header: the ring's barriers, the inbox's, and two small arrays.
 constexpr int kHopperSharedBytes = 227 * 1024;
+
+// Shared memory starts with a header: the ring's barriers, the inbox's, and two small arrays.
 constexpr int kHeaderBytes = 1024;
 constexpr int kMaxStages = 32;
 constexpr int kInboxBarrierOffset = 512;
@@ -18,6 +19,7 @@ constexpr int kTokenScalesOffset = 768, kMaxHeaderTokens = 64;
 constexpr int kPatchBytes = kGroupRows * 8 * 4;  // see patch.cuh
 
 // For each consumer warpgroup of the wide kernel: 16 KB, or down to half of that where it buys the ring a stage.
+// fp8's block scales would otherwise cost its largest tile one.
 HOTGEMM_CONSTEXPR int staging_bytes(Format format, int rows, int tokens) {
   if (!is_16_bit(format)) return (format == Format::kFp8Block ? 7 : 8) * kPatchBytes;
   constexpr int kLeast = 4 * kPatchBytes;

@@ -150,8 +150,8 @@ class PromotedSteps {
     if constexpr (kBlocks) {
 #pragma unroll
       for (int s = 0; s < kStack; ++s) {
-        const int block = seat_.rows.in_weight(tile.row + seat_.lane_row() + s * kStackRows) / kScaleBlock;
-        first_scale_[s] = kept(block * seat_.feed.scales.weight_pitch);
+        const int row = seat_.rows.in_weight(tile.row + seat_.lane_row() + s * kStackRows);
+        first_scale_[s] = kept(seat_.first_block_scale(row));
       }
       fetch_block_scale(0, step);
     }
@@ -192,10 +192,7 @@ class PromotedSteps {
   static constexpr bool kBlocks = kFormat == Format::kFp8Block;
   static constexpr int kOctets = kTokens / 8;
 
-  HOTGEMM_DEVICE void fetch_block_scale(int s, int step) {
-    const auto* scales = static_cast<const float*>(seat_.feed.scales.weight);
-    block_scale_ = ptx::load_global<float>(scales + (first_scale_[s] + lesser(step, seat_.feed.steps - 1)));
-  }
+  HOTGEMM_DEVICE void fetch_block_scale(int s, int step) { block_scale_ = seat_.block_scale(first_scale_[s], step); }
 
   // The tensor cores idle unless this is over before the other warpgroup's wgmmas are. So as many factors as there are
   // registers for are worked out while our own still run.

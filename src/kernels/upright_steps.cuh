@@ -41,8 +41,7 @@ class UprightBlockSteps {
   HOTGEMM_DEVICE void start(const Tile& tile, int step) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int block = weight_row<kRows>(seat_.rows, tile, half * kRows / 2) / kScaleBlock;
-      first_scale_[half] = kept(block * seat_.feed.scales.weight_pitch);
+      first_scale_[half] = kept(seat_.first_block_scale(weight_row<kRows>(seat_.rows, tile, half * kRows / 2)));
     }
     fetch_block_scales(step);
   }
@@ -81,11 +80,8 @@ class UprightBlockSteps {
   static constexpr int kXOffset = kRows * kSlabRowBytes;
 
   HOTGEMM_DEVICE void fetch_block_scales(int step) {
-    const auto* scales = static_cast<const float*>(seat_.feed.scales.weight);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      block_scales_[half] = ptx::load_global<float>(scales + (first_scale_[half] + lesser(step, seat_.feed.steps - 1)));
-    }
+    for (int half = 0; half < 2; ++half) block_scales_[half] = seat_.block_scale(first_scale_[half], step);
   }
 
   const Seat seat_;
