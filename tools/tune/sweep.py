@@ -84,9 +84,9 @@ class Rig:
 
     def cold(self, plans: list[str], rounds: int) -> dict[str, float]:
         """Every plan follows PyTorch's product: even through a flush, what ran before is worth several per cent."""
-        graphs = timing._capture({plan: self.call(plan) for plan in plans}, [0])
+        graphs = timing.capture({plan: self.call(plan) for plan in plans}, [0])
         turns = [graph for plan in plans for graph in (graphs["torch"], graphs[plan])]
-        spans = timing._spans_between_flushes(timing._trace(turns * rounds))
+        spans = timing.cold_spans(turns * rounds)
         if len(spans) != len(turns) * rounds:  # the profiler lost a record
             return self.cold(plans, rounds)
         return {plan: median(spans[2 * turn + 1 :: len(turns)]) for turn, plan in enumerate(plans)}
@@ -97,7 +97,7 @@ class Rig:
             plan: lambda i, call=self.call(plan, constant_weight=True), first=turn * launches: call(first + i)  # noqa: B008
             for turn, plan in enumerate(plans)
         }
-        graphs = list(timing._capture(calls, list(range(launches))).values())
+        graphs = list(timing.capture(calls, list(range(launches))).values())
         rounds = [[torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)] for _ in range(4)]
         for marks in rounds:
             marks[0].record()

@@ -132,7 +132,7 @@ def _time(decoder: Decoder, prompt: Tensor) -> tuple[Tensor, float, int]:
 def _captured(step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     """A graph's replay, and the tensor that it writes."""
     outputs = []
-    graph = timing._capture({"step": lambda _: outputs.append(step())}, [0])["step"]
+    graph = timing.capture({"step": lambda _: outputs.append(step())}, [0])["step"]
     return graph.replay, outputs[-1]
 
 

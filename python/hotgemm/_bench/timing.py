@@ -44,9 +44,9 @@ def copies_for(weight_bytes: int) -> int:
 
 def cold(calls: Mapping[str, Call], rounds: int = 9) -> dict[str, float]:
     """Median microseconds of one call on a flushed L2, from the start of its first kernel to the end of its last."""
-    graphs = _capture(calls, [0])
+    graphs = capture(calls, [0])
     for _ in range(_TRACE_ATTEMPTS):
-        spans = _spans_between_flushes(_trace(list(graphs.values()) * rounds))
+        spans = cold_spans(list(graphs.values()) * rounds)
         if len(spans) == len(graphs) * rounds:  # else the profiler lost a record, and spans cannot be matched to names
             return {name: median(spans[turn :: len(graphs)]) for turn, name in enumerate(graphs)}
     raise RuntimeError(
@@ -57,7 +57,7 @@ def cold(calls: Mapping[str, Call], rounds: int = 9) -> dict[str, float]:
 def chain(calls: Mapping[str, Call], copies: int, rounds: int = 7) -> dict[str, float]:
     """Median microseconds a call when calls follow each other without a gap, each on the next weight copy."""
     indices = list(range(copies)) * math.ceil(_SHORTEST_CHAIN / copies)
-    queue = list(_capture(calls, indices).items())
+    queue = list(capture(calls, indices).items())
     for _, graph in queue:  # a graph's first launch also uploads it, and the clocks need time to settle
         graph.replay()
         graph.replay()
@@ -70,13 +70,7 @@ def chain(calls: Mapping[str, Call], copies: int, rounds: int = 7) -> dict[str, 
     return {name: median(read() for read in reads) / len(indices) for name, reads in stopwatches.items()}
 
 
-@functools.cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    """One stream for all captures, since PyTorch keeps a cuBLAS workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device)
-
-
-def _capture(calls: Mapping[str, Call], indices: list[int]) -> dict[str, torch.cuda.CUDAGraph]:
+def capture(calls: Mapping[str, Call], indices: list[int]) -> dict[str, torch.cuda.CUDAGraph]:
     """A graph for each contender. `torch.cuda.graph` would synchronize and empty the caches for each one."""
     graphs = {name: torch.cuda.CUDAGraph() for name in calls}
     pool = torch.cuda.graph_pool_handle()
@@ -94,6 +88,17 @@ def _capture(calls: Mapping[str, Call], indices: list[int]) -> dict[str, torch.c
                 graphs[name].capture_end()
     torch.cuda.synchronize()
     return graphs
+
+
+def cold_spans(graphs: Iterable[torch.cuda.CUDAGraph]) -> list[float]:
+    """The microseconds of each graph on a flushed L2. The list is short if the profiler lost a record."""
+    return _spans_between_flushes(_trace(graphs))
+
+
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One stream for all captures, since PyTorch keeps a cuBLAS workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
