@@ -71,6 +71,26 @@ class Property : public DeviceTest, public testing::WithParamInterface<int> {
     return values;
   }
 
+  void check_batch_invariance() {
+    c.batch_invariant = true;
+    if (random.one_in(2)) c.norm_gain = Vector{c.dtype};
+    draw_weight_format(random, c);
+    Values values = rough_values();
+    Product all(c, values);
+    ASSERT_TRUE(all.runs());
+    const std::string all_rows = (testing::Message() << c.m << " rows under " << plans_of(c).at(0).text).GetString();
+
+    const int64_t dropped = c.m - random.size(static_cast<int>(c.m) - 1);
+    c.m -= dropped;
+    values.x.erase(values.x.begin(), values.x.begin() + dropped * c.k);
+    Product last(c, values);
+    for (const std::string& plan : some_plans()) {
+      ASSERT_TRUE(last.runs(plan));
+      EXPECT_TRUE(std::equal(last.result.begin(), last.result.end(), all.result.begin() + dropped * c.n))
+          << c << "\nplan: " << (plan.empty() ? plans_of(c).at(0).text : plan) << "\ndiffers from " << all_rows;
+    }
+  }
+
   Random random;
   Case c;
 
@@ -254,29 +274,18 @@ TEST_P(Property, BitsDependNeitherOnTimingNorOnConstantWeight) {
 TEST_P(Property, BatchInvariantRowsKeepTheirBits) {
   draw_sizes(1, 200, 1500);
   c.m = random.between(20, 400);
-  c.batch_invariant = true;
   c.out_dtype = HOTGEMM_F32;
-  if (random.one_in(3)) {  // rounding hides much, but the short ways out take nothing else
-    c.out_dtype = c.dtype;
-    c.n = (c.n + 7) / 8 * 8;
-    c.sm_limit = 100;  // under which K is never split
-  }
-  if (random.one_in(2)) c.norm_gain = Vector{c.dtype};
-  draw_weight_format(random, c);
-  Values values = rough_values();
-  Product all(c, values);
-  ASSERT_TRUE(all.runs());
-  const std::string all_rows = (testing::Message() << c.m << " rows under " << plans_of(c).at(0).text).GetString();
+  check_batch_invariance();
+}
 
-  const int64_t dropped = c.m - random.size(static_cast<int>(c.m) - 1);
-  c.m -= dropped;
-  values.x.erase(values.x.begin(), values.x.begin() + dropped * c.k);
-  Product last(c, values);
-  for (const std::string& plan : some_plans()) {
-    ASSERT_TRUE(last.runs(plan));
-    EXPECT_TRUE(std::equal(last.result.begin(), last.result.end(), all.result.begin() + dropped * c.n))
-        << c << "\nplan: " << (plan.empty() ? plans_of(c).at(0).text : plan) << "\ndiffers from " << all_rows;
-  }
+// Rounding hides much, but the short ways out take nothing else.
+TEST_P(Property, BatchInvariantRowsKeepTheirBitsInPlainOutputs) {
+  draw_sizes(1, 200, 1500);
+  c.m = random.between(20, 400);
+  c.n = (c.n + 7) / 8 * 8;
+  c.out_dtype = c.dtype;
+  c.sm_limit = 100;  // under which K is never split
+  check_batch_invariance();
 }
 
 TEST_P(Property, UnpackingGivesBackWhatWasPacked) {
