@@ -27,6 +27,15 @@ pytest.importorskip("accelerate", reason="transformers needs accelerate for a de
 GROUP = 32
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# The real model magnifies any rounding at its first token, and at tokens that make no sense. On a short or random
+# prompt, those few decide the whole error.
+PROSE = (
+    "A language model writes one word at a time. For each word it reads all of its weights from memory, and so the "
+    "speed of that memory matters more than the speed of the processor. When many people ask questions at once, their "
+    "words can share each reading of the weights. The machine then spends most of its time on arithmetic, and a "
+    "faster memory no longer helps very much. A good program has to serve both cases well."
+)
+
 
 def four_bits(n, k, groups=None):
     codes, scales = torch.randint(16, (n, k)), (torch.rand(n, k // GROUP) / 64 + 1 / 64).half()
@@ -230,11 +239,18 @@ def test_offloading_quantized_layers_is_refused(tmp_path):
 
 def test_a_real_model(hopper):
     try:
-        huggingface_hub.snapshot_download(REAL_MODEL, allow_patterns=["*config.json", "model.safetensors"])
+        huggingface_hub.snapshot_download(
+            REAL_MODEL, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]
+        )
     except Exception as problem:  # each version of the client has its own errors for a missing network
         pytest.skip(f"{REAL_MODEL} cannot be had: {problem}")
-    arguments = {"device_map": hopper} | ({} if hopper == "cuda" else {"num_hidden_layers": 2})  # the twin is slow
-    original = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, **arguments)
-    model = hotgemm.from_pretrained(REAL_MODEL, **arguments)
-    assert count_products(model) == 4 * model.config.num_hidden_layers + 1
-    assert_within_rounding(model, original)
+    original = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, device_map=hopper)
+    model = hotgemm.from_pretrained(REAL_MODEL, device_map=hopper)
+    tokens = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)(PROSE, return_tensors="pt").input_ids
+    with torch.no_grad():
+        with Products() as products:
+            ours = model(tokens.to(hopper)).logits.cpu()
+        theirs = original(tokens.to(hopper)).logits.cpu()
+        exact = original.to("cpu", torch.float64)(tokens).logits
+    assert len(products.calls) == 4 * model.config.num_hidden_layers + 1
+    assert error(ours, exact) < 1.5 * error(theirs, exact)
