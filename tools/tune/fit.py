@@ -17,12 +17,13 @@ from torch import Tensor, nn
 
 ROOT = Path(__file__).parents[2]
 KERNEL_FORMATS = {"int4": "int4f16", "fp8_block": "fp8block"}
-MOST_PLANS = 64
+MOST_PLANS = 64  # of one product; its slowest beyond these are left out
 
 
 class Product(NamedTuple):
     """Plans that were timed side by side. Times compare only within such a group, since the clock follows the load."""
 
+    sweep: int
     card: str
     case: Case
     microseconds: dict[str, float]
@@ -31,6 +32,7 @@ class Product(NamedTuple):
 class Data(NamedTuple):
     """A row for each product and a column for each of its plans. Spare columns are not `timed`."""
 
+    sweep: Tensor
     held_back: Tensor
     timed: Tensor
     staging: Tensor
@@ -76,13 +78,13 @@ class Correction(nn.Module):
 
 
 def read_products(sweeps: list[Path]) -> Iterator[Product]:
-    for path in sweeps:
+    for sweep, path in enumerate(sweeps):
         with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as lines:
             for result in map(json.loads, lines):
                 for times in result["groups"]:
                     ours = {plan: pair for plan, pair in times.items() if not plan.startswith(("torch", "portable"))}
                     means = {plan: (cold * chain) ** 0.5 for plan, (cold, chain) in ours.items()}
-                    yield Product(result["card"].replace(" ", ""), Case.parse(result["case"]), means)
+                    yield Product(sweep, result["card"].replace(" ", ""), Case.parse(result["case"]), means)
 
 
 def ask_planner(products: list[Product]) -> Iterator[list[float]]:
@@ -92,7 +94,7 @@ def ask_planner(products: list[Product]) -> Iterator[list[float]]:
     planner = [ROOT / f"src/plan/{name}.cpp" for name in ("catalog", "choice", "cost", "device", "estimate", "plan")]
     questions = "".join(
         f"{card} {KERNEL_FORMATS.get(case.format, case.format)} {' '.join(map(str, case[1:]))} {plan}\n"
-        for card, case, plans in products
+        for _, card, case, plans in products
         for plan in plans
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -106,16 +108,18 @@ def ask_planner(products: list[Product]) -> Iterator[list[float]]:
 def load(sweeps: list[Path]) -> Data:
     products = list(read_products(sweeps))
     answers = ask_planner(products)
-    tables, held_back = [], []
-    for _, case, plans in products:
+    tables, origins, held_back = [], [], []
+    for sweep, _, case, plans in products:
         rows = [[time, *next(answers)] for time in plans.values()]
         if len(runnable := [row for row in rows if len(row) > 2]) > 1:
             tables.append(torch.tensor(sorted(runnable)[:MOST_PLANS]))
+            origins.append(sweep)
             # Whole layers are held back, at every M, since it is other models that the planner must get right.
             held_back.append(zlib.crc32(f"{case.n}x{case.k}".encode()) % 5 == 0)
     table = nn.utils.rnn.pad_sequence(tables, batch_first=True, padding_value=1)
     timed = torch.arange(table.shape[1]) < torch.tensor([len(rows) for rows in tables])[:, None]
-    return Data(torch.tensor(held_back), timed, table[..., 1], table[..., 2], table[..., 3:], table[..., 0].log())
+    columns = table[..., 1], table[..., 2], table[..., 3:], table[..., 0].log()
+    return Data(torch.tensor(origins), torch.tensor(held_back), timed, *columns)
 
 
 def loss(data: Data, predicted: Tensor) -> Tensor:
@@ -160,9 +164,12 @@ def report(title: str, data: Data, predicted: Tensor) -> None:
 
 def main(sweeps: list[Path], steps: Annotated[int, typer.Option(help="Of the optimizer.")] = 12000) -> None:
     data = load(sweeps)
-    held_back = data.where(data.held_back)
     report("the estimate alone", data, (data.staging + data.product).log())
-    report("layers held back from the fit", held_back, train(data.where(~data.held_back), steps)(held_back))
+    trial = train(data.where(~data.held_back), steps)
+    for sweep, path in enumerate(sweeps):
+        if (chosen := data.held_back & (data.sweep == sweep)).any():
+            held_back = data.where(chosen)
+            report(f"{path.name}, layers held back from the fit", held_back, trial(held_back))
     model = train(data, steps)
     report("all layers, fitted on all", data, model(data))
     (ROOT / "src/plan/fitted.inc").write_text(model.as_cpp())
