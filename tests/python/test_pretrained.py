@@ -247,10 +247,5 @@ def test_a_real_model(hopper):
     original = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, device_map=hopper)
     model = hotgemm.from_pretrained(REAL_MODEL, device_map=hopper)
     tokens = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)(PROSE, return_tensors="pt").input_ids
-    with torch.no_grad():
-        with Products() as products:
-            ours = model(tokens.to(hopper)).logits.cpu()
-        theirs = original(tokens.to(hopper)).logits.cpu()
-        exact = original.to("cpu", torch.float64)(tokens).logits
-    assert len(products.calls) == 4 * model.config.num_hidden_layers + 1
-    assert error(ours, exact) < 1.5 * error(theirs, exact)
+    assert count_products(model) == 4 * model.config.num_hidden_layers + 1
+    assert_within_rounding(model, original, tokens)

@@ -42,18 +42,18 @@ def prompt(model, batch=2, length=5):
 
 
 @torch.no_grad()
-def logits(model, **arguments):
-    return model(prompt(model), **arguments).logits.cpu()
+def logits(model, tokens=None, **arguments):
+    return model(prompt(model) if tokens is None else tokens.to(model.device), **arguments).logits.cpu()
 
 
-def exact_logits(model):
+def exact_logits(model, tokens=None):
     """Of a model that was never accelerated."""
-    return logits(copy.deepcopy(model).to("cpu", torch.float64))
+    return logits(copy.deepcopy(model).to("cpu", torch.float64), tokens)
 
 
-def assert_within_rounding(model, original):
-    exact = exact_logits(original)
-    assert error(logits(model), exact) < 1.5 * error(logits(original), exact)
+def assert_within_rounding(model, original, tokens=None):
+    exact = exact_logits(original, tokens)
+    assert error(logits(model, tokens), exact) < 1.5 * error(logits(original, tokens), exact)
 
 
 class Products(TorchDispatchMode):
