@@ -15,6 +15,7 @@ struct Layer {
   std::array<float, kOutputs> operator()(const std::array<float, kInputs>& inputs) const {
     std::array<float, kOutputs> outputs = biases;
     for (size_t i = 0; i < kInputs; ++i) {
+      if (inputs[i] == 0) continue;  // most flags; it also keeps GCC from vectorizing this loop instead of the next
       for (size_t o = 0; o < kOutputs; ++o) outputs[o] += weights[i][o] * inputs[i];
     }
     return outputs;
