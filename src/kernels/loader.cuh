@@ -20,18 +20,18 @@ struct StepRange {
   int begin, end;
 };
 
-// The whole block calls it, and leaves with a ring that is ready for use by all of its sharers.
-HOTGEMM_DEVICE Ring open_ring(const Feed& feed, int loaders, int warps_per_stage) {
+HOTGEMM_DEVICE Ring ring_of(const Feed& feed) {
   const SharedAddress base = ptx::warp_uniform(static_cast<int>(ptx::shared_base()));
-  const Ring ring(base, base + kHeaderBytes, feed.stages, feed.step_bytes);
-  ring.initialize(loaders, warps_per_stage * feed.share);
-  if (feed.share > 1) {
-    ptx::cluster_arrive();
-    ptx::cluster_wait();
-  } else {
-    ptx::sync_block();
-  }
-  return ring;
+  return {base, base + kHeaderBytes, feed.stages, feed.step_bytes};
+}
+
+// A ring that has been set up is ready for use once all of its sharers have passed this. A block that shares with
+// none calls sync_locally() instead.
+template <class SyncLocally>
+HOTGEMM_DEVICE void sync_sharers(const Feed& feed, SyncLocally sync_locally) {
+  if (feed.share == 1) return sync_locally();
+  ptx::cluster_arrive();
+  ptx::cluster_wait();
 }
 
 template <class Params>
@@ -51,47 +51,74 @@ HOTGEMM_DEVICE int3 origin(const Stream& stream, const Tile& tile, int step) {
           on_axis(2) + (stream.batched ? tile.batch : 0)};
 }
 
-// A lone thread pays some twenty clocks for each branch, and a small step is due every two hundred. So the usual cases
-// get loops without any: kBoxes is the stream's own count, or 0 for any count.
-template <int kBoxes, bool kMayMulticast, class ForEachTile>
-HOTGEMM_DEVICE void load_tiles(Ring& ring, const Stream& stream, const Maps& maps, StreamIndex index,
-                               const Sharers& sharers, StepRange steps, ForEachTile for_each_tile) {
-  const bool multicast = kMayMulticast && (kBoxes != 0 || stream.sharers > 1);
-  const Eviction eviction = stream.read_once ? Eviction::kFirst : Eviction::kNormal;
-  const Member& member = sharers.member;
-  const int set = stream.follows_tokens ? member.token : member.row;
-  const auto ranks = static_cast<uint16_t>(stream.ranks << (sharers.first_rank + set * stream.next_ranks));
-  const auto load_box = [&](const CUtensorMap& map, int3 at, int box) {
-    const SharedAddress to = ring.stage() + stream.offset + box * stream.box_bytes;
-    at.x += box * stream.box_distance;
-    multicast ? ptx::tma_multicast(to, map, at, ring.full(), eviction, ranks)
-              : ptx::tma_load(to, map, at, ring.full(), eviction);
+// One thread, which loads one stream's part of every step.
+class StreamLoader {
+ public:
+  HOTGEMM_DEVICE StreamLoader(const Feed& feed, const Maps& maps, StreamIndex index, const Sharers& sharers)
+      : stream_(feed.streams[index]),
+        maps_(maps),
+        index_(index),
+        sharers_(sharers),
+        eviction_(stream_.read_once ? Eviction::kFirst : Eviction::kNormal),
+        until_turn_(stream_.follows_tokens ? sharers.member.row : sharers.member.token) {}
+
+  // A lone thread pays some twenty clocks for each branch, and a small step is due every two hundred. So steps of the
+  // usual number of boxes get copies of the loop without any.
+  template <int kUsualBoxes>
+  HOTGEMM_DEVICE void load(Ring& ring, const Tile& tile, StepRange steps) {
+    const int3 at = origin(stream_, tile, steps.begin);
+    const bool of_operand = index_ != kScaleStream;
+    const bool ragged = of_operand && stream_.ragged_bytes != 0 && start_of(stream_, tile) == stream_.last_tile;
+    const Boxes boxes{ragged ? maps_.ragged[index_] : maps_.usual[index_], at,
+                      ragged ? stream_.ragged_bytes : stream_.landing_bytes};
+    const bool shared = of_operand && stream_.sharers > 1;
+    const bool usual = stream_.boxes == kUsualBoxes;
+    if (usual && !shared) return load_steps<kUsualBoxes>(ring, boxes, steps, false);
+    usual ? load_steps<kUsualBoxes>(ring, boxes, steps, true) : load_steps<0>(ring, boxes, steps, shared);
+  }
+
+ private:
+  // Those of one step.
+  struct Boxes {
+    const CUtensorMap& map;
+    int3 at;
+    int bytes;
   };
 
-  // Sharers take turns, each loading a whole step for all.
-  int until_turn = stream.follows_tokens ? member.row : member.token;
-  for_each_tile([&](const Tile& tile, bool /*last*/) {
-    int3 at = origin(stream, tile, steps.begin);
-    const bool ragged = index != kScaleStream && stream.ragged_bytes != 0 && start_of(stream, tile) == stream.last_tile;
-    const CUtensorMap& map = ragged ? maps.ragged[index] : maps.usual[index];
-    const int bytes = ragged ? stream.ragged_bytes : stream.landing_bytes;
+  // kBoxes is the stream's own count, or 0 for any count.
+  template <int kBoxes>
+  HOTGEMM_DEVICE void load_steps(Ring& ring, Boxes boxes, StepRange steps, bool multicast) {
+    const int set = stream_.follows_tokens ? sharers_.member.token : sharers_.member.row;
+    const auto ranks = static_cast<uint16_t>(stream_.ranks << (sharers_.first_rank + set * stream_.next_ranks));
     int left = steps.end - steps.begin;
-    if (!stream.constant) ptx::wait_for_previous_grid();
+    if (!stream_.constant) ptx::wait_for_previous_grid();
 #pragma unroll 1
     do {
       ring.wait_until_empty();
-      ptx::barrier_expect(ring.full(), bytes);
-      if (!multicast || until_turn == 0) {
+      ptx::barrier_expect(ring.full(), boxes.bytes);
+      if (!multicast || until_turn_ == 0) {
 #pragma unroll(kBoxes != 0 ? kBoxes : 1)
-        for (int box = 0; box < (kBoxes != 0 ? kBoxes : stream.boxes); ++box) load_box(map, at, box);
+        for (int box = 0; box < (kBoxes != 0 ? kBoxes : stream_.boxes); ++box) {
+          const SharedAddress to = ring.stage() + stream_.offset + box * stream_.box_bytes;
+          const int3 at{boxes.at.x + box * stream_.box_distance, boxes.at.y, boxes.at.z};
+          multicast ? ptx::tma_multicast(to, boxes.map, at, ring.full(), eviction_, ranks)
+                    : ptx::tma_load(to, boxes.map, at, ring.full(), eviction_);
+        }
       }
-      until_turn = (until_turn == 0 ? stream.sharers : until_turn) - 1;
-      at.x += stream.inner_step;
-      at.y += stream.middle_step;
+      if (multicast) until_turn_ = (until_turn_ == 0 ? stream_.sharers : until_turn_) - 1;
+      boxes.at.x += stream_.inner_step;
+      boxes.at.y += stream_.middle_step;
       ring.advance();
     } while (--left > 0);
-  });
-}
+  }
+
+  const Stream& stream_;
+  const Maps& maps_;
+  const StreamIndex index_;
+  const Sharers& sharers_;
+  const Eviction eviction_;
+  int until_turn_;  // sharers take turns, each loading a whole step for all
+};
 
 // A narrow tile's x goes by cp.async, from a whole warp. An SM's TMA works through one queue, where these few bytes,
 // which everything waits for, would stand behind all the weights that this kernel and the next have asked for.
@@ -130,20 +157,19 @@ HOTGEMM_DEVICE void copy_narrow_x(const SwappedParams& p, Ring ring, const Tile&
 template <Format kFormat, int kTokens, class Params, class ForEachTile>
 HOTGEMM_DEVICE void run_loader(int loader, const Params& p, Ring ring, const Sharers& sharers, StepRange steps,
                                ForEachTile for_each_tile) {
+  constexpr Geometry kStep = geometry(kFormat);
   const auto run = [&](StreamIndex index, auto usual_boxes) {
-    const Stream& stream = p.feed.streams[index];
-    if (stream.boxes != usual_boxes.value) {
-      load_tiles<0, true>(ring, stream, p.maps, index, sharers, steps, for_each_tile);
-    } else if (index != kScaleStream && stream.sharers > 1) {
-      load_tiles<usual_boxes.value, true>(ring, stream, p.maps, index, sharers, steps, for_each_tile);
-    } else {
-      load_tiles<usual_boxes.value, false>(ring, stream, p.maps, index, sharers, steps, for_each_tile);
-    }
+    StreamLoader stream(p.feed, p.maps, index, sharers);
+    for_each_tile(
+        [&](const Tile& tile, bool /*last*/) { stream.load<decltype(usual_boxes)::value>(ring, tile, steps); });
   };
-  if (loader == kWeightStream) {
-    run(kWeightStream, std::integral_constant<int, geometry(kFormat).weight_slabs>{});
+  // Where it can, one copy of the code serves both operands: a cold call waits for every line that it has to fetch.
+  if constexpr (!is_quantized(kFormat) && kStep.weight_slabs == kStep.x_slabs) {
+    run(loader == kWeightStream ? kWeightStream : kXStream, std::integral_constant<int, kStep.x_slabs>{});
+  } else if (loader == kWeightStream) {
+    run(kWeightStream, std::integral_constant<int, kStep.weight_slabs>{});
   } else if (!is_narrow(kFormat, kTokens) && (!has_inner_scales(kFormat) || loader == kXStream)) {
-    run(kXStream, std::integral_constant<int, geometry(kFormat).x_slabs>{});
+    run(kXStream, std::integral_constant<int, kStep.x_slabs>{});
   } else if (has_inner_scales(kFormat)) {
     run(kScaleStream, std::integral_constant<int, 1>{});
   }

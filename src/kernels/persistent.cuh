@@ -6,39 +6,62 @@
 
 namespace hotgemm {
 
+// A block's way through the output. Called with f, it calls f(tile, whether it is the block's last) for each tile.
+class TileWalk {
+ public:
+  HOTGEMM_DEVICE explicit TileWalk(const PersistentParams& p)
+      : p_(p), place_(p.cluster.divide(ptx::block_index())), member_(p.order.member(place_.remainder)) {}
+
+  [[nodiscard]] HOTGEMM_DEVICE Sharers sharers() const { return {p_.feed.share, 0, 1, member_}; }
+
+  template <class F>
+  HOTGEMM_DEVICE void operator()(F f) const {
+    const int clusters = p_.cluster.divide(ptx::grid_blocks()).quotient;
+    int unit = place_.quotient;  // no grid has more clusters than there are units
+#pragma unroll 1
+    do {
+      f(p_.order.at(unit, member_), unit + clusters >= p_.order.units);
+      unit += clusters;
+    } while (unit < p_.order.units);
+  }
+
+ private:
+  const PersistentParams& p_;
+  const Divisor::Result place_;  // the block's cluster, and its rank there
+  const Member member_;
+};
+
 // The two warpgroups call consume(group, ring, sharers, for_each_tile), once the previous kernel has ended.
-// for_each_tile(f) calls f(tile, whether it is the block's last).
+// Everything waits for the first load, so they set up the ring while the loaders go straight to their own code.
 template <Format kFormat, int kTokens, class Consume>
 HOTGEMM_DEVICE void run_persistent_block(const PersistentParams& p, Consume consume) {
-  constexpr int kLoaders = loader_warps(kFormat);
+  constexpr int kLoaders = loader_warps(kFormat), kConsumerWarps = 4 * kPersistentGroups;
+  constexpr int kRingForLoaders = 4, kRingForConsumers = 5;  // named barriers
   const int warp = warp_index();
-  const int loader = warp - 4 * kPersistentGroups;
-  const bool loads = loader >= 0 && loader < kLoaders;
-  if (loads && ptx::elect_one()) prefetch_maps(p, loader);
 
-  const Divisor::Result place = p.cluster.divide(ptx::block_index());
-  const int clusters = p.cluster.divide(ptx::grid_blocks()).quotient;
-  const Sharers sharers{p.feed.share, 0, 1, p.order.member(place.remainder)};
-  const auto for_each_tile = [&](auto f) {
-#pragma unroll 1
-    for (int unit = place.quotient; unit < p.order.units; unit += clusters) {
-      f(p.order.at(unit, sharers.member), unit + clusters >= p.order.units);
-    }
-  };
-
-  Ring ring = open_ring(p.feed, kLoaders, 4 * kPersistentGroups);
-  ptx::let_next_grid_start();
-
-  if (loader >= 0) {
+  if (const int loader = warp - kConsumerWarps; loader >= 0) {
+    if (loader < kLoaders && ptx::elect_one()) prefetch_maps(p, loader);
     ptx::shrink_registers<24>();
-    if (loads && ptx::elect_one()) {
-      run_loader<kFormat, kTokens>(loader, p, ring, sharers, {0, p.feed.steps}, for_each_tile);
+    const TileWalk walk(p);
+    const Ring ring = ring_of(p.feed);
+    sync_sharers(p.feed, [] { ptx::sync_threads(kRingForLoaders, kPersistentThreads); });
+    if (loader < kLoaders && ptx::elect_one()) {
+      run_loader<kFormat, kTokens>(loader, p, ring, walk.sharers(), {0, p.feed.steps}, walk);
     }
-  } else {
-    ptx::grow_registers<240>();
-    ptx::wait_for_previous_grid();
-    consume(warp / 4, ring, sharers, for_each_tile);
+    return;
   }
+
+  Ring ring = ring_of(p.feed);
+  ring.initialize(kLoaders, kConsumerWarps * p.feed.share, kConsumerWarps);
+  sync_sharers(p.feed, [] {
+    ptx::arrive_threads(kRingForLoaders, kPersistentThreads);
+    ptx::sync_threads(kRingForConsumers, kConsumerWarps * kWarpThreads);
+  });
+  ptx::let_next_grid_start();
+  ptx::grow_registers<240>();
+  const TileWalk walk(p);
+  ptx::wait_for_previous_grid();
+  consume(warp / 4, ring, walk.sharers(), walk);
 }
 
 // Holds the second warpgroup back near the end of a tile, until the first has issued its last step. Each then has the

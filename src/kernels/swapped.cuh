@@ -78,7 +78,9 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   const bool inbox_reuses_ring = p.inbox_offset == 0;
 
   if (split && loader == 1 && ptx::elect_one()) inbox.open(4 * row_groups * p.ways);
-  const Ring ring = open_ring(p.feed, kNarrow ? kLoaders - 1 + (owns_x ? 0 : kWarpThreads) : kLoaders, 4 * row_groups);
+  const Ring ring = ring_of(p.feed);
+  ring.initialize(kNarrow ? kLoaders - 1 + (owns_x ? 0 : kWarpThreads) : kLoaders, 4 * row_groups * p.feed.share);
+  sync_sharers(p.feed, [] { ptx::sync_block(); });
   // Narrow blocks are small enough for several products to wait on an SM, in the way of the one that can run.
   if (!kNarrow) ptx::let_next_grid_start();
   // Sums may be sent once all have arrived here. Where the inbox is the ring, they arrive when they have left it.
