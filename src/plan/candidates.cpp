@@ -14,6 +14,8 @@ class Search {
 
   std::vector<Plan> run() && {
     const bool hopper = suits_hopper_kernels(shape_, device_);
+    if (hopper && is_a_long_gated_stream()) add_small_direct_blocks();
+    if (!plans_.empty()) return std::move(plans_);
     for (int index = 0; index < static_cast<int>(kCatalog.size()); ++index) {
       const Choice choice{index, kCatalog[index].rows};
       if (choice.info().format != shape_.format) continue;
@@ -110,10 +112,28 @@ class Search {
     f(choice);
   }
 
+  // A rule, since the fit sees chains of one product and this shows only in a whole layer: such a weight takes several
+  // waves of swapped tiles, and thousands of small blocks share it out more evenly.
+  [[nodiscard]] bool is_a_long_gated_stream() const {
+    return shape_.gated && shape_.m <= 8 && shape_.k >= 2048 && 1.0 * shape_.n * shape_.k >= 1e8 &&
+           shape_.weight_layout == Layout::kKMajor && !shape_.batch_invariant;
+  }
+
+  void add_small_direct_blocks() {
+    const auto* kernel = std::find_if(kCatalog.begin(), kCatalog.end(), [&](const KernelInfo& info) {
+      return info.family == Family::kDirect && info.format == shape_.format && info.rows == 32 && info.depth == 2;
+    });
+    if (kernel == kCatalog.end()) return;
+    Choice choice{static_cast<int>(kernel - kCatalog.begin()), kernel->rows};
+    choice.split = 2;
+    choice.ways = 8;
+    add(choice);
+  }
+
   void add_direct(Choice choice) {
     if (shape_.batch_invariant || choice.info().tokens != round_up(shape_.m, 8)) return;
     // Direct needs a large L1, so it cannot overlap with other families.
-    // In a fused layer that costs more than it gains.
+    // In a fused layer that costs more than it gains, on all but the longest streams.
     if ((shape_.prepared || shape_.output == Output::kAdded || shape_.gated) && 1.0 * shape_.n * shape_.k > 4e6) return;
     for (const int split : {1, 2, 4, 8}) {
       for (const int ways : {4, 8, 16}) {
