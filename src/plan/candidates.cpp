@@ -113,10 +113,11 @@ class Search {
   }
 
   // A rule, since the fit sees chains of one product and this shows only in a whole layer: such a weight takes several
-  // waves of swapped tiles, and thousands of small blocks share it out more evenly.
+  // waves of swapped tiles, and thousands of small blocks share it out more evenly. With an H200's faster DRAM they
+  // gain nothing.
   [[nodiscard]] bool is_a_long_gated_stream() const {
     return shape_.gated && shape_.m <= 8 && shape_.k >= 2048 && 1.0 * shape_.n * shape_.k >= 1e8 &&
-           shape_.weight_layout == Layout::kKMajor && !shape_.batch_invariant;
+           shape_.weight_layout == Layout::kKMajor && !shape_.batch_invariant && device_.dram_bytes_per_us < 3.6e6;
   }
 
   void add_small_direct_blocks() {

@@ -72,18 +72,19 @@ TEST(Planner, AWaveOfInt4BlocksThatOwnXHasNoRoomToDoubleUp) {
 }
 
 TEST(Planner, InAFusedLayerOnlyALongGatedStreamOfFewTokensIsDirect) {
-  const auto family = [](Shape shape, int sm_limit = 0) {
+  const auto family = [](Shape shape, const char* card = "H100", int sm_limit = 0) {
     shape.gated = shape.prepared = true;
     shape.output = Output::kGated;
     shape.sm_limit = sm_limit;
-    return best_plan(shape, h100()).info().family;
+    return best_plan(shape, card_named(card)).info().family;
   };
   EXPECT_EQ(family(product(1, 37888, 3584)), Family::kDirect);
   EXPECT_EQ(family(product(8, 25600, 5120, Format::kBf16)), Family::kDirect);
   EXPECT_EQ(family(product(9, 37888, 3584)), Family::kSwapped);
   EXPECT_EQ(family(product(1, 16384, 3072)), Family::kSwapped);
   EXPECT_EQ(family(product(1, 37888, 3584, Format::kInt8)), Family::kSwapped);
-  EXPECT_NE(family(product(1, 37888, 3584), 64), Family::kDirect);
+  EXPECT_EQ(family(product(1, 37888, 3584), "H200"), Family::kSwapped);
+  EXPECT_NE(family(product(1, 37888, 3584), "H100", 64), Family::kDirect);
 }
 
 TEST(Planner, ASmallWeightWithALongKIsSplit) { EXPECT_GE(best_plan(product(32, 256, 7168), h100()).split, 4); }
