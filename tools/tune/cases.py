@@ -76,7 +76,7 @@ class Case(NamedTuple):
 
 
 def sample(formats: list[str], seed: int) -> Iterator[Case]:
-    """Real layers without end, and a few invented ones. M is drawn most often where plans differ most."""
+    """Real layers without end, and as many invented ones. M is drawn most often where plans differ most."""
     chance = random.Random(seed)
     layers = [layer for model in LAYERS.values() for layer in model]
 
@@ -84,7 +84,7 @@ def sample(formats: list[str], seed: int) -> Iterator[Case]:
         return round(math.exp(chance.uniform(math.log(low), math.log(high))))
 
     while True:
-        invented = [(128 * size(4, 256), 128 * size(8, 128)) for _ in range(len(layers) // 4)]
+        invented = [(128 * size(2, 256), 128 * size(4, 128)) for _ in layers]
         for n, k in chance.sample(layers + invented, len(layers)):
             m = size(*chance.choice([(1, 16), (17, 64), (65, 256), (65, 256), (257, 1200), (257, 1200), (1200, 16384)]))
             name = chance.choice(formats)
