@@ -32,6 +32,9 @@ constexpr int kStackRows = kPersistentGroups * kGroupRows;  // a prefill tile is
 constexpr int kPersistentThreads = (kPersistentGroups + 1) * kWarpgroupThreads;
 constexpr int kOutPieceBytes = 16 * 128;  // of results, as one TMA store takes them
 
+// The patches that a wide tile's general epilogue has the registers to finish at once.
+HOTGEMM_CONSTEXPR int wide_batch(int rows, int tokens) { return rows * tokens > 256 * kStackRows ? 1 : 4; }
+
 // For each warp of an upright tile.
 HOTGEMM_CONSTEXPR int upright_pieces(int rows, int tokens) { return ceil_div(rows, 64) * (tokens / kStackRows); }
 HOTGEMM_CONSTEXPR bool upright_can_gate(int rows) { return rows >= 128 && rows % 16 == 0; }

@@ -17,8 +17,8 @@ HOTGEMM_DEVICE void finish_through_patches(const Epilogue& epilogue, const Produ
   const SharedAddress to = staging + fragment_offset(ptx::thread_index() / kWarpThreads % 4 * 16);
 #pragma unroll
   for (int s = 0; s < kStack; ++s) {
-    const Finisher<kFormat, (kStack * kTokens > 256 ? 1 : 4)> finisher(epilogue, corner.batch,
-                                                                       corner.row + s * kStackRows);
+    const Finisher<kFormat, wide_batch(kStack * kStackRows, kTokens)> finisher(epilogue, corner.batch,
+                                                                               corner.row + s * kStackRows);
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       ptx::sync_threads(barrier, kWarpgroupThreads);

@@ -107,7 +107,8 @@ class Search {
       choice.read_once = 0;  // a second reader may lag
       f(choice);
     }
-    if (row_tiles(choice) > 4 || shape_.m < 512) return;
+    // Of three readers, one may lag and have to fetch x again.
+    if (row_tiles(choice) > std::min(2 * choice.share_x, 4) || shape_.m < 512) return;
     choice.read_once = 3;
     f(choice);
   }

@@ -27,6 +27,9 @@ namespace detail {
 
 template <class Add>
 constexpr void list_kernels(Add add) {
+  const auto direct = [&](Format format, int rows, int tokens) {
+    for (const int depth : {1, 2}) add({Family::kDirect, format, rows, tokens, depth});
+  };
   const auto swapped = [&](Format format, std::initializer_list<int> widths) {
     for (const int tokens : widths) add({Family::kSwapped, format, 0, tokens, 0});
   };
@@ -40,12 +43,9 @@ constexpr void list_kernels(Add add) {
   };
 
   for (const Format format : {Format::kF16, Format::kBf16}) {
-    for (const int rows : {16, 32}) {
-      for (const int tokens : {8, 16}) {
-        add({Family::kDirect, format, rows, tokens, 1});
-        if (rows * tokens < 32 * 16) add({Family::kDirect, format, rows, tokens, 2});
-      }
-    }
+    direct(format, 16, 8);
+    direct(format, 16, 16);
+    direct(format, 32, 8);
     swapped(format, {8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 144, 160, 176, 192, 224, 256});
     wide(format, 128, {104, 128, 136, 144, 152, 160, 168, 176, 184, 192, 200, 208, 216, 232, 248, 256});
     wide(format, 256, {112, 128, 144, 160});

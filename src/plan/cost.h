@@ -5,10 +5,10 @@
 
 namespace hotgemm {
 
-constexpr size_t kFeatures = 49;
+constexpr size_t kFeatures = 52;
 
-// What the correction sees. Every entry is a flag or the logarithm of a ratio, and none is a size of the problem, so
-// that it has to learn how plans behave and cannot learn shapes by heart.
+// What the correction sees. Every entry is a flag, a share or the logarithm of a ratio, and none is a size of the
+// problem, so that it has to learn how plans behave and cannot learn shapes by heart.
 std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, const Estimate& estimate);
 
 // The geometric mean of a lone call on a cold L2 and a call in a chain.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 namespace hotgemm {
 namespace {
@@ -23,31 +24,25 @@ bool uses_wgmma(const KernelInfo& kernel) {
   return kernel.persistent() || (kernel.family == Family::kSwapped && !is_narrow(kernel.format, kernel.tokens));
 }
 
-int registers_of(const KernelInfo& kernel) {
-  switch (kernel.family) {
-    case Family::kDirect:
-      return direct_is_light(kernel.rows, kernel.depth) ? 64 : 128;
-    case Family::kSwapped: {
-      if (is_narrow(kernel.format, kernel.tokens)) {
-        return is_int4(kernel.format) ? narrow_registers(kernel.tokens) : 40 + kernel.tokens + kernel.tokens / 24 * 8;
-      }
-      const int sums = is_promoted(kernel.format) ? kernel.tokens : kernel.tokens / 2;
-      const int decoding = is_decoded(kernel.format) ? 32 : 0;
-      const int scales = kernel.format == Format::kFp8Block && kernel.tokens > 64 ? 32 : 0;
-      const int epilogue = kernel.tokens > 16 ? 72 : 40;
-      return std::clamp(round_up(sums + decoding + scales + 28, 8), epilogue, 168);
-    }
-    case Family::kWide:
-    case Family::kUpright:
-      return 168;
-    default:
-      return 128;
-  }
+// As compiled, since no formula foresees them, and eight more can cost an SM a block.
+int registers_of(const Choice& choice) {
+  static const auto by_kernel = [] {
+    const std::map<std::string_view, int> by_name{
+#include "plan/registers.inc"
+    };
+    std::array<int, kCatalog.size()> counts{};
+    std::transform(kCatalog.begin(), kCatalog.end(), counts.begin(), [&](const KernelInfo& kernel) {
+      const auto found = by_name.find(name_of(kernel));
+      return found != by_name.end() ? found->second : (kernel.persistent() ? 168 : 128);
+    });
+    return counts;
+  }();
+  return by_kernel.at(choice.kernel);
 }
 
 // A scheduler has 512 registers for each lane, and a block takes 1 KB of shared memory beyond its own.
 int resident_blocks(const Plan& plan, const Device& device) {
-  const int warps = 4 * std::min(512 / registers_of(plan.info()), 16);
+  const int warps = 4 * std::min(512 / registers_of(plan), 16);
   const int by_memory = (device.shared_bytes + 1024) / (plan.shared_bytes + 1024);
   return std::max(std::min(warps / (plan.threads / kWarpThreads), by_memory), 1);
 }
@@ -84,10 +79,29 @@ double unmerged_share(const Plan& plan) {
   return plan.share() == 1 ? 0.65 : 0.9;
 }
 
+// The share of sixteen consecutive blocks' reads that is left if a GPC merges all that it can.
+double distinct_in_a_gpc(const Plan& plan, double weight_bytes, double x_bytes) {
+  const int units = std::min(16 / plan.cluster(), plan.units);
+  const int across = std::min({plan.band, plan.token_units, units});
+  const double along = (units + across - 1.0) / across;
+  const double distinct = along * plan.share_x * weight_bytes + across * plan.share_weight * x_bytes;
+  return std::min(distinct / (units * plan.share() * (weight_bytes + x_bytes)), 1.0);
+}
+
+// A wide tile's general epilogue goes in rounds, and a round in batches that take as long however full they are.
+double epilogue_padding(const KernelInfo& kernel) {
+  if (kernel.family != Family::kWide) return 1;
+  const int batch = wide_batch(kernel.rows, kernel.tokens);
+  if (batch == 1) return 1.6;  // nothing hides one patch's latency
+  const int octets = kernel.tokens / 8;
+  const int round = staging_bytes(kernel.format, kernel.rows, kernel.tokens) / kPatchBytes;
+  return 1.0 * (octets / round * round_up(round, batch) + round_up(octets % round, batch)) / octets;
+}
+
 double tail_of_a_tile(const Plan& plan, const Shape& shape) {
   const double outputs = 1.0 * plan.rows * std::min(plan.info().tokens, round_up(shape.m, 8));
   if (plan.output != Output::kGeneral) return outputs * (plan.output == Output::kPlain ? 2e-5 : 5e-5);
-  const double per_output = shape.output == Output::kPlain ? 1.5e-4 : 2.5e-4;
+  const double per_output = (shape.output == Output::kPlain ? 1.5e-4 : 2.5e-4) * epilogue_padding(plan.info());
   const double reducing = plan.split * plan.ways > 1 ? 0.3 + outputs * plan.ways * 7e-5 : 0;
   return reducing + outputs * per_output / plan.split / std::sqrt(plan.crew);
 }
@@ -136,6 +150,8 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   const double l2_bytes = operand_bytes + std::max(requested_bytes - operand_bytes, 0.0) * unmerged_share(plan);
   const double gathering = plan.gather != 0 ? (weight + x) / 4 : 0;
 
+  e.reread = ((plan.token_units > 1 ? all_weights : 0) + (plan.row_units > 1 ? all_x : 0)) / (all_weights + all_x);
+  e.distinct = distinct_in_a_gpc(plan, weight, x);
   e.limits[kTensorCores] = e.load * e.steps * (groups * clocks_per_group(kernel) + gathering) / kClocksPerUs;
   e.limits[kIntake] = e.load * e.steps * (weight + x) / kIntakeBytesPerClock / kClocksPerUs;
   e.limits[kL2] = l2_bytes / kL2BytesPerUs;

@@ -15,6 +15,8 @@ struct Estimate {
   double load = 0;       // tiles on the busiest SM
   double steps = 0;      // of one block in one tile
   double in_flight = 0;  // steps whose loads are under way
+  double reread = 0;     // the share of the operands' bytes that several clusters read
+  double distinct = 0;   // the share of a GPC's reads that it cannot merge
   std::array<double, kLimits> limits{};
   double tail = 0;     // reducing and storing
   double staging = 0;  // kernels that run before the product

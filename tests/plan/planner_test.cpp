@@ -6,6 +6,7 @@
 #include <set>
 
 #include "plan/error.h"
+#include "plan/estimate.h"
 
 namespace hotgemm {
 namespace {
@@ -87,6 +88,14 @@ TEST(Planner, InAFusedLayerOnlyALongGatedStreamOfFewTokensIsDirect) {
   EXPECT_NE(family(product(1, 37888, 3584), "H100", 64), Family::kDirect);
 }
 
+TEST(Planner, XLeavesL2FirstOnlyIfFewClustersReadIt) {
+  std::set<int> readers;
+  for (const Plan& plan : ranked_plans(product(4000, 256, 12288), h100())) {
+    if ((plan.read_once & 2) != 0) readers.insert(plan.row_units);
+  }
+  EXPECT_THAT(readers, testing::ElementsAre(1, 2));
+}
+
 TEST(Planner, ASmallWeightWithALongKIsSplit) { EXPECT_GE(best_plan(product(32, 256, 7168), h100()).split, 4); }
 
 TEST(Planner, UnalignedPrefillStaysOnWgmma) {
@@ -156,6 +165,23 @@ TEST(Planner, RefusesWhatCannotRun) {
   Device turing = card_named("A100");
   turing.capability = 75;
   EXPECT_THAT([&] { best_plan(shape, turing); }, ThrowsMessage<Error>(HasSubstr("sm_75")));
+}
+
+Estimate estimate_of(std::string_view plan, const Shape& shape) {
+  return estimate(named_plan(plan, shape, h100()), shape, h100());
+}
+
+TEST(Estimate, RegistersLimitTheBlocksOnAnSm) {
+  // Shared memory has room for three, but seven warps of 88 registers fit only twice.
+  EXPECT_EQ(estimate_of("swapped_int4f16_32 rows=64 stages=4", product(32, 4608, 3584, Format::kInt4F16)).resident, 2);
+}
+
+TEST(Estimate, AGeneralEpiloguePaysForItsEmptyPatches) {
+  Shape shape = product(800, 128, 768);
+  shape.output = Output::kGeneral;
+  // Rounds of 8, 8 and 4 patches take five batches, and five rounds of 5 take ten.
+  EXPECT_DOUBLE_EQ(estimate_of("wide_f16_128x200 rows=128 stages=5", shape).tail,
+                   2 * estimate_of("wide_f16_128x160 rows=128 stages=5", shape).tail);
 }
 
 TEST(Cards, AreFoundAsPeopleWriteThem) {

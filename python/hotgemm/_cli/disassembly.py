@@ -27,7 +27,7 @@ def symbol(kernel: str) -> str:
 def sass(kernel: str) -> str:
     """The machine code for each architecture that the kernel was built for."""
     _find("nvdisasm")  # cuobjdump runs it
-    dump = _cuobjdump("--dump-sass", "--function", symbol(kernel))
+    dump = cuobjdump("--dump-sass", "--function", symbol(kernel))
     sections = (section for section in dump.split("Fatbin ") if "Function :" in section)
     return "\n".join(section[section.index("\tcode for") :].rstrip() + "\n" for section in sections)
 
@@ -37,7 +37,7 @@ def ptx(kernel: str) -> str:
     entry = re.compile(rf"^[.\w ]*\.entry {symbol(kernel)}\(.*?^\}}\s*?(?=^\s*(?:\.|//|\Z))", re.MULTILINE | re.DOTALL)
     found = [
         f".target {module.split()[0]}\n\n{match[0]}"
-        for module in _cuobjdump("--dump-ptx").split("\n.target ")[1:]
+        for module in cuobjdump("--dump-ptx").split("\n.target ")[1:]
         if (match := entry.search(module))
     ]
     if not found:
@@ -51,7 +51,7 @@ def _symbols() -> list[str]:
     return [name.decode() for name in re.findall(rb"_ZN7hotgemm\w+", _libraries.find("libhotgemm.so").read_bytes())]
 
 
-def _cuobjdump(*arguments: str) -> str:
+def cuobjdump(*arguments: str) -> str:
     command = [_find("cuobjdump"), *arguments, str(_libraries.find("libhotgemm.so"))]
     ran = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | {"PATH": _tool_path()})
     if ran.returncode:

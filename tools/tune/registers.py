@@ -1,0 +1,22 @@
+"""Prints src/plan/registers.inc from the installed library, for the families whose blocks can share an SM."""
+
+import re
+
+from hotgemm import _capi
+from hotgemm._cli import disassembly
+
+GRANULE = 8  # in which a thread's registers are allocated
+
+
+def main() -> None:
+    build = _capi.build_info()
+    counts = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", disassembly.cuobjdump("--dump-resource-usage")))
+    print(f"// Written by tools/tune/registers.py, from a build with CUDA {build['cuda']}.")
+    for kernel in build["kernels"]:
+        if kernel.startswith(("direct", "swapped")):
+            count = int(counts[disassembly.symbol(kernel)])
+            print(f'{{"{kernel}", {count + -count % GRANULE}}},')
+
+
+if __name__ == "__main__":
+    main()
