@@ -38,6 +38,9 @@ double correction(const std::array<float, kFeatures>& features) {
   return std::exp(0.8 * squash(kLast(squash(kMiddle(squash(kFirst(features)))))[0]));
 }
 
+// The fit cannot tell when merging will fail, and learns the usual case. A plan that would lose much pays a premium.
+double merging_risk(const Estimate& e, double typical) { return 0.2 * std::max(e.unmerged - 1.3 * typical, 0.0); }
+
 }  // namespace
 
 std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, const Estimate& e) {
@@ -73,8 +76,9 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
 double predicted_microseconds(const Plan& plan, const Shape& shape, const Device& device) {
   const Estimate e = estimate(plan, shape, device);
   // The portable family has few plans to choose among, and mostly runs on cards that the fit has not seen.
-  const double factor = plan.info().family == Family::kPortable ? 1.2 : correction(features_of(plan, shape, e));
-  return e.staging + factor * e.product();
+  if (plan.info().family == Family::kPortable) return e.staging + 1.2 * e.product();
+  const double typical = correction(features_of(plan, shape, e)) * e.product();
+  return e.staging + typical + merging_risk(e, typical);
 }
 
 }  // namespace hotgemm

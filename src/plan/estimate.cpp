@@ -79,6 +79,11 @@ double unmerged_share(const Plan& plan) {
   return plan.share() == 1 ? 0.65 : 0.9;
 }
 
+// Tiles that do not come in fours along the tokens cover a GPC unevenly.
+bool merges_unreliably(const Plan& plan) {
+  return plan.cluster() == 1 && plan.token_units > 2 && plan.token_units % 4 != 0;
+}
+
 // The share of sixteen consecutive blocks' reads that is left if a GPC merges all that it can.
 double distinct_in_a_gpc(const Plan& plan, double weight_bytes, double x_bytes) {
   const int units = std::min(16 / plan.cluster(), plan.units);
@@ -95,7 +100,8 @@ double epilogue_padding(const KernelInfo& kernel) {
   if (batch == 1) return 1.6;  // nothing hides one patch's latency
   const int octets = kernel.tokens / 8;
   const int round = staging_bytes(kernel.format, kernel.rows, kernel.tokens) / kPatchBytes;
-  return 1.0 * (octets / round * round_up(round, batch) + round_up(octets % round, batch)) / octets;
+  const int padded = octets / round * round_up(round, batch) + round_up(octets % round, batch);
+  return 1.0 * padded / octets;
 }
 
 double tail_of_a_tile(const Plan& plan, const Shape& shape) {
@@ -152,6 +158,7 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
 
   e.reread = ((plan.token_units > 1 ? all_weights : 0) + (plan.row_units > 1 ? all_x : 0)) / (all_weights + all_x);
   e.distinct = distinct_in_a_gpc(plan, weight, x);
+  if (e.load == 1 && merges_unreliably(plan)) e.unmerged = requested_bytes / kL2BytesPerUs;
   e.limits[kTensorCores] = e.load * e.steps * (groups * clocks_per_group(kernel) + gathering) / kClocksPerUs;
   e.limits[kIntake] = e.load * e.steps * (weight + x) / kIntakeBytesPerClock / kClocksPerUs;
   e.limits[kL2] = l2_bytes / kL2BytesPerUs;

@@ -17,6 +17,7 @@ struct Estimate {
   double in_flight = 0;  // steps whose loads are under way
   double reread = 0;     // the share of the operands' bytes that several clusters read
   double distinct = 0;   // the share of a GPC's reads that it cannot merge
+  double unmerged = 0;   // L2's time if the GPCs merge no reads, or 0 where that is unlikely
   std::array<double, kLimits> limits{};
   double tail = 0;     // reducing and storing
   double staging = 0;  // kernels that run before the product

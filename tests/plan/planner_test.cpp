@@ -96,6 +96,11 @@ TEST(Planner, XLeavesL2FirstOnlyIfFewClustersReadIt) {
   EXPECT_THAT(readers, testing::ElementsAre(1, 2));
 }
 
+TEST(Planner, ALongKDoesNotRestOnUnreliableMerging) {
+  // Small tiles that start in order took half as long again as a cluster here.
+  EXPECT_GT(best_plan(product(398, 2560, 15872), h100()).cluster(), 1);
+}
+
 TEST(Planner, ASmallWeightWithALongKIsSplit) { EXPECT_GE(best_plan(product(32, 256, 7168), h100()).split, 4); }
 
 TEST(Planner, UnalignedPrefillStaysOnWgmma) {
