@@ -1,3 +1,4 @@
+enable_language(C)
 find_package(GTest REQUIRED)
 find_package(nlohmann_json 3.9 REQUIRED)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas -Wno-psabi)
@@ -8,6 +9,7 @@ add_subdirectory(kernels)
 add_subdirectory(tile)
 add_subdirectory(examples)
 add_subdirectory(solution)
+add_subdirectory(released)
 
 file(GLOB plan_test_sources CONFIGURE_DEPENDS plan/*.cpp)
 add_executable(plan_tests ${plan_test_sources})
