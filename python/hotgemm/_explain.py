@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _activations, _linear, _ops, _options, _results, _routing
-from ._quantized import product as quantized
+from . import _activations, _linear, _options, _routing
+from ._ops import binding, results
 from ._quantized.weight import QuantizedWeight
 
 
@@ -47,15 +47,11 @@ def explain(
         given = weight
         x, weight, bias, gain, residual, out_dtype = _linear.autocast(x, weight, bias, gain, residual, out_dtype)
         constant_weight = constant_weight and weight is given
-    flags = _options.flags(x.dtype) | _results.flag(x, out, out_dtype)
+    flags = _options.flags(x.dtype) | results.flag(x, out, out_dtype)
     if constant_weight:
         flags |= _options.CONSTANT_WEIGHT
-    rest = (flags, bias, gain, eps, _activations.code(activation), residual)
-    if isinstance(weight, Tensor):
-        answer = _ops.explain_linear(card or "", out, x, weight, *rest)
-    else:
-        answer = quantized.explain(card or "", out, x, weight, *rest)
-    plan: dict[str, Any] = json.loads(answer)
+    rest = (bias, gain, eps, _activations.code(activation), residual)
+    plan: dict[str, Any] = json.loads(binding.explain(card or "", out, x, weight, flags, rest))
     return plan
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _activations, _autograd, _ops, _options, _results, _routing, _sharding, _unfused
-from ._quantized import product as quantized
+from . import _activations, _options, _routing
+from ._ops import autograd, binding, nested, results, sharding, unfused
 from ._quantized.weight import QuantizedWeight
 
 Weight = Tensor | QuantizedWeight
+_WEIGHT_KINDS = (Tensor, QuantizedWeight)
 
 
 def linear(
@@ -42,8 +43,13 @@ def linear(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"hotgemm: x must be a tensor, but is {type(x).__name__}")
-    if not isinstance(weight, (QuantizedWeight, Tensor)):
+    if not isinstance(weight, _WEIGHT_KINDS):
         raise TypeError(f"hotgemm: weight must be a tensor or a QuantizedWeight, but is {type(weight).__name__}")
+    if x.is_nested:
+        nested.refuse_out(out)
+        rows, added = nested.rows(x), nested.matching_rows(residual, x)
+        y = linear(rows, weight, bias, out_dtype=out_dtype, rms_norm=rms_norm, activation=activation, residual=added)
+        return nested.like(x, y)
 
     gain, eps = (None, 0.0) if rms_norm is None else split_norm(rms_norm)
     if out is None and _routing.autocast_may_apply():
@@ -51,7 +57,7 @@ def linear(
         x, weight, bias, gain, residual, out_dtype = autocast(x, weight, bias, gain, residual, out_dtype)
         constant_weight = constant_weight and weight is given
 
-    is_sharded = type(x) is not Tensor and _sharding.is_dtensor(type(x))
+    is_sharded = type(x) is not Tensor and sharding.is_dtensor(type(x))
     if is_sharded:
         constant_weight = False  # DTensor may redistribute the weight just before the product
 
@@ -60,24 +66,19 @@ def linear(
     has_kernel = _routing.is_on_gpu(x) and dtype in _routing.KERNEL_DTYPES
     writes_shards = is_sharded and out is not None
     if not has_kernel or writes_shards or _routing.needs_gradient(x, weight, bias, gain, residual, out):
-        result_dtype = _results.dtype(x, out, out_dtype)
+        result_dtype = results.dtype(x, out, out_dtype)
         kernel_flags = flags if has_kernel else None
         result = _step_by_step(x, weight, bias, gain, eps, activation, residual, result_dtype, kernel_flags)
-        return _results.deliver(result, out)
+        return results.deliver(result, out)
 
     if out_dtype is not None:
-        flags |= _results.flag(x, out, out_dtype)
+        flags |= results.flag(x, out, out_dtype)
     # An argument that is left to its default costs less host time than one that is passed.
     if gain is None and activation is None and residual is None:
         rest: tuple[Any, ...] = () if bias is None else (bias,)
     else:
         rest = (bias, gain, eps, _activations.code(activation), residual)
-    if isinstance(weight, QuantizedWeight):
-        return quantized.linear(out, x, weight, flags, rest)
-    if out is None:
-        return _ops.linear(x, weight, flags, *rest)
-    _ops.linear_out(out, x, weight, flags, *rest)
-    return _results.mark_written(out)
+    return binding.linear(out, x, weight, flags, rest)
 
 
 def split_norm(rms_norm: tuple[Tensor, float]) -> tuple[Tensor, float]:
@@ -136,11 +137,7 @@ def _step_by_step(
 
     def product(rows: Tensor) -> Tensor:
         if kernel_flags is None:
-            matrix = weight if isinstance(weight, Tensor) else weight.dequantize(x.dtype)
-            return _unfused.pytorch_linear(rows, matrix, bias, widen=widen)
-        flags = kernel_flags | _options.FLOAT_RESULT if widen else kernel_flags
-        if isinstance(weight, Tensor):
-            return _autograd.linear(rows, weight, bias, flags)
-        return quantized.differentiable_linear(rows, weight, bias, flags)
+            return unfused.pytorch_linear(rows, weight, bias, widen=widen)
+        return autograd.linear(rows, weight, bias, kernel_flags | _options.FLOAT_RESULT if widen else kernel_flags)
 
-    return _unfused.linear(product, x, None if gain is None else (gain, eps), activation, residual).to(dtype)
+    return unfused.linear(product, x, None if gain is None else (gain, eps), activation, residual).to(dtype)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _autograd, _ops, _options, _results, _routing, _sharding, _unfused
+from . import _options, _routing
+from ._ops import autograd, binding, nested, results, sharding, unfused
 
 
 def matmul(
@@ -34,20 +35,22 @@ def matmul(
             raise ValueError(f"hotgemm: beta is {beta}, but there is no out for it to scale")
         if _routing.autocast_may_apply() and (autocast_dtype := _routing.autocast_dtype(a)) is not None:
             a, b = _routing.autocast(a, autocast_dtype), _routing.autocast(b, autocast_dtype)
+    if a.is_nested or b.is_nested:
+        nested.refuse_out(out)
+        if b.is_nested or b.dim() != 2:  # a batch of different shapes, for which there is no kernel
+            return _step_by_step(a, b, None, results.dtype(a, None, out_dtype), alpha, beta, None)
+        return nested.like(a, matmul(nested.rows(a), b, out_dtype=out_dtype, alpha=alpha))
 
     dtype = a.dtype
     flags = _options.flags(dtype)
     has_kernel = _routing.is_on_gpu(a) and dtype in _routing.KERNEL_DTYPES
-    is_sharded = type(a) is not Tensor and _sharding.is_dtensor(type(a))
+    is_sharded = type(a) is not Tensor and sharding.is_dtensor(type(a))
     if not has_kernel or (is_sharded and out is not None) or _routing.needs_gradient(a, b, out):
-        return _step_by_step(a, b, out, _results.dtype(a, out, out_dtype), alpha, beta, flags if has_kernel else None)
+        return _step_by_step(a, b, out, results.dtype(a, out, out_dtype), alpha, beta, flags if has_kernel else None)
 
     if out_dtype is not None:
-        flags |= _results.flag(a, out, out_dtype)
-    if out is None:
-        return _ops.matmul(a, b, flags, alpha)
-    _ops.matmul_out(out, a, b, flags, alpha, beta)
-    return _results.mark_written(out)
+        flags |= results.flag(a, out, out_dtype)
+    return binding.matmul(out, a, b, flags, alpha, beta)
 
 
 def _step_by_step(
@@ -56,10 +59,10 @@ def _step_by_step(
     """The product is ours and differentiable if there are `kernel_flags`, and otherwise PyTorch's."""
     widen = beta != 0 or dtype is not a.dtype
     if kernel_flags is None:
-        result = _unfused.pytorch_matmul(a, b, alpha, widen=widen)
+        result = unfused.pytorch_matmul(a, b, alpha, widen=widen)
     else:
-        result = _autograd.matmul(a, b, kernel_flags | _options.FLOAT_RESULT if widen else kernel_flags, alpha)
+        result = autograd.matmul(a, b, kernel_flags | _options.FLOAT_RESULT if widen else kernel_flags, alpha)
     if out is not None and beta != 0:
-        _results.check_fits(out, result)
+        results.check_fits(out, result)
         result = result + out if beta == 1 else result + beta * out.to(result.dtype)
-    return _results.deliver(result.to(dtype), out)
+    return results.deliver(result.to(dtype), out)

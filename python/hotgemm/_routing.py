@@ -11,6 +11,8 @@ KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Quicker than asking for one device type, and almost always false.
 autocast_may_apply = torch._C._is_any_autocast_enabled
 
+is_transformed = torch._C._are_functorch_transforms_active
+
 
 def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
@@ -21,7 +23,12 @@ def needs_gradient(*arguments: object) -> bool:
         for argument in arguments:
             if argument is not None and isinstance(argument, Tensor) and argument.requires_grad:
                 return True
-    # A bare operator would drop a forward-mode tangent in silence. The differentiable wrappers refuse one.
+        if is_transformed():  # torch.func's wrappers hide that the tensor inside requires a gradient
+            return True
+    return forward_ad._current_level >= 0  # a bare operator would drop a tangent in silence
+
+
+def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 

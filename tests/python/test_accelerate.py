@@ -10,8 +10,10 @@ from tiny_models import (
     FUSED_PRODUCTS,
     SEPARATE_PRODUCTS,
     Products,
+    accelerated,
     assert_within_rounding,
     count_products,
+    dequantized,
     exact_logits,
     logits,
     prompt,
@@ -26,25 +28,13 @@ FORMATS = ["int4", "ternary", "int8", "fp8", "fp8_block"]
 ONE_LAYER_UNFUSED = FUSED_PRODUCTS + 3
 
 
-def accelerated(original, **arguments):
-    model = copy.deepcopy(original)
-    hotgemm.accelerate(model, **arguments)
-    return model
-
-
-def dequantized(model, original):
-    """A model of transformers' own layers with the weights that `model` holds."""
-    twin = copy.deepcopy(original)
-    for name, layer in model.named_modules():
-        if isinstance(getattr(layer, "weight", None), hotgemm.QuantizedWeight):
-            twin.get_submodule(name).weight.data = layer.weight.dequantize()
-    return twin
-
-
 def bytes_held(model):
     tensors = list(model.parameters())
     tensors += [merged.weight for layer in model.model.layers for merged in getattr(layer, "merged", None) or ()]
-    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+    held = end = 0
+    for start, size in sorted((each.untyped_storage().data_ptr(), each.untyped_storage().nbytes()) for each in tensors):
+        held, end = held + max(0, start + size - max(start, end)), max(end, start + size)
+    return held
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -138,7 +128,7 @@ def test_restore(hopper):
     assert "nn.Linear again (15)" in str(hotgemm.restore(model))
     assert [type(each) for each in model.modules()] == [type(each) for each in original.modules()]
     assert [vars(each).keys() for each in model.modules()] == [vars(each).keys() for each in original.modules()]
-    assert all(each.untyped_storage().nbytes() == each.nbytes for each in model.parameters())
+    assert all(each.untyped_storage().resizable() for each in model.parameters())
     model.load_state_dict(original.state_dict())
     assert_same(logits(model), logits(original))
 
@@ -215,7 +205,11 @@ def test_a_changed_weight_is_used(update, hopper):
         update(each.model.layers[0].self_attn.v_proj)
     if hopper == "cuda":
         torch.cuda.synchronize()
+    addresses = [each.data_ptr() for each in model.parameters()]
+    assert_within_rounding(model, original)
+    assert [each.data_ptr() for each in model.parameters()] == addresses
     with torch.inference_mode():
+        hotgemm.accelerate(model)
         assert count_products(model) == FUSED_PRODUCTS
     assert not any(each.is_inference() for each in model.parameters())
     assert_within_rounding(model, original)

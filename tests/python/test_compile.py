@@ -3,7 +3,9 @@ import torch
 from support import assert_same, reference, whole
 
 import hotgemm
-from hotgemm import _ops, _options
+from hotgemm import _options
+
+OPERATORS = torch.ops.hotgemm
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +22,8 @@ def compiled_recording_flags(function):
     flags = []
 
     def backend(graph, inputs):
-        traced = [node.args[2] for node in graph.graph.nodes if node.target in (_ops.linear, _ops.matmul)]
+        products = (OPERATORS.linear.default, OPERATORS.matmul.default)
+        traced = [node.args[2] for node in graph.graph.nodes if node.target in products]
         return lambda *arguments: (flags.extend(traced), graph(*arguments))[1]
 
     return compiled(function, backend=backend), flags
@@ -97,11 +100,11 @@ def test_the_fp32_precision_reaches_a_compiled_function(kernels, precision):
 def test_schemas_and_fake_kernels_match_the_real_ones(kernels):
     x, weight, out = whole(2, 3, 8, device=kernels), whole(16, 8, device=kernels), whole(2, 3, 16, device=kernels)
     for operator, arguments in [
-        (_ops.linear, (x, weight, _options.FLOAT_RESULT, None, None, 0.0, 5)),
-        (_ops.linear_out, (out, x, weight, 0)),
-        (_ops.matmul, (weight[0], x.mT, 0, 1.0)),
-        (_ops.matmul, (x, weight[0], 0, 1.0)),
-        (_ops.matmul, (x[:, None], x.mT, 0, 1.0)),
-        (_ops.matmul_out, (out, x, weight.T, 0, 1.0, 1.0)),
+        (OPERATORS.linear, (x, weight, _options.FLOAT_RESULT, None, None, 0.0, 5)),
+        (OPERATORS.linear_out, (out, x, weight, 0)),
+        (OPERATORS.matmul, (weight[0], x.mT, 0, 1.0)),
+        (OPERATORS.matmul, (x, weight[0], 0, 1.0)),
+        (OPERATORS.matmul, (x[:, None], x.mT, 0, 1.0)),
+        (OPERATORS.matmul_out, (out, x, weight.T, 0, 1.0, 1.0)),
     ]:
-        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
+        torch.library.opcheck(operator.default, arguments, test_utils=("test_schema", "test_faketensor"))

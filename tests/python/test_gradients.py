@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import Operators, assert_same, reference, whole
-from torch.autograd import forward_ad
 
 import hotgemm
 
@@ -67,20 +66,6 @@ def test_autograd_notices_that_out_overwrote_a_saved_tensor(device):
         write(x, x, out=out)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
-
-
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_per_sample_gradients(device):
-    x, weight = whole(3, 24, device=device), whole(16, 24, device=device)
-    gradient = torch.func.grad(lambda weight, row: hotgemm.linear(row, weight).sum())
-    assert_same(torch.vmap(gradient, in_dims=(None, 0))(weight, x), x[:, None].expand(3, 16, 24))
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_forward_mode_tangent_is_refused_and_not_dropped(kernels):
-    x = whole(8, 8, device=kernels)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        hotgemm.linear(forward_ad.make_dual(x, torch.ones_like(x)), x)
 
 
 @pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])

@@ -93,7 +93,16 @@ def test_matmul_arguments(device):
         hotgemm.matmul(a, 2)
 
 
-def test_a_result_too_large_for_memory(kernels):
-    x = whole(1, 8, device=kernels).expand(2**28, 8)
-    with pytest.raises(RuntimeError, match="out of memory"):
-        hotgemm.linear(x, x)
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x: hotgemm.linear(x, x),
+        lambda x: hotgemm.linear(x.detach().requires_grad_(), x),
+        lambda x: hotgemm.linear(x.expand(2**20, -1, -1), hotgemm.quantize(x[:16], "int4")),
+        lambda x: hotgemm.matmul(x, x.T),
+    ],
+    ids=["linear", "with a gradient", "quantized", "matmul"],
+)
+def test_a_result_too_large_for_memory(product, kernels):
+    with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+        product(whole(1, 8, device=kernels).expand(2**28, 8))

@@ -7,6 +7,7 @@ import torch
 from support import error
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import hotgemm
 from hotgemm import _options
 
 transformers = pytest.importorskip("transformers")
@@ -35,6 +36,21 @@ def tiny(device, family="llama", dtype=torch.bfloat16, attn_implementation="sdpa
             if parameter.dim() == 1:
                 parameter.add_(torch.rand_like(parameter) - 0.5)
     return model.to(device).eval()
+
+
+def accelerated(original, **arguments):
+    model = copy.deepcopy(original)
+    hotgemm.accelerate(model, **arguments)
+    return model
+
+
+def dequantized(model, original):
+    """A model of transformers' own layers with the weights that `model` holds."""
+    twin = copy.deepcopy(original)
+    for name, layer in model.named_modules():
+        if isinstance(getattr(layer, "weight", None), hotgemm.QuantizedWeight):
+            twin.get_submodule(name).weight.data = layer.weight.dequantize()
+    return twin
 
 
 def prompt(model, batch=2, length=5):

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from .. import _routing
 from .._quantized import weight as quantized
 from .._quantized.plain import FORMAT_CODES, Format, Header
-from . import devices, families, fusion
-from .layers import HotgemmLinear, QuantizedLinear, has_hooks
+from . import devices, families, fusion, writes
+from .layers import HotgemmLinear, QuantizedLinear
 from .report import Report
 
 _LINEAR_KINDS = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")  # others that the report should mention
@@ -23,7 +23,7 @@ def accelerate(model: nn.Module, *, quantize: Format | None = None) -> Report:
     """Moves a model's `nn.Linear` layers to hotgemm, in place, and returns a printable report.
 
     In transformers' Llama, Mistral, Qwen2, Qwen3 and BitNet it also merges projections and fuses norms, activations
-    and residuals. Call `torch.cuda.synchronize()` after writing to a weight in place.
+    and residuals. Call it again after giving a layer another weight.
 
     Args:
         model: Any module. A second call takes up what has changed since the first.
@@ -46,6 +46,8 @@ def accelerate(model: nn.Module, *, quantize: Format | None = None) -> Report:
         kept_because = None
         if quantize is not None and isinstance(module, HotgemmLinear):
             kept_because = _quantize(module, quantize, is_head=module in heads, is_tied=module in tied)
+        if isinstance(module, HotgemmLinear):
+            module.settle()
         _describe_linear(report, name, module, kept_because)
 
     for name, module in model.named_modules():
@@ -68,11 +70,13 @@ def restore(model: nn.Module) -> Report:
     _check_model(model)
     report = Report()
     for name, module in model.named_modules():
-        if isinstance(module, fusion.Fused):
+        if isinstance(module, fusion.Fused) and "original" not in vars(type(module)):
+            report.left[name] = "another library, such as FSDP, has derived its class from ours"
+        elif isinstance(module, fusion.Fused):
             fusion.unfuse(module)
             report.changed[name] = "no longer fused"
         elif type(module) is HotgemmLinear:
-            module.__class__ = nn.Linear  # type: ignore[assignment]
+            module.restore()
             report.changed[name] = "nn.Linear again"
         elif isinstance(module, QuantizedLinear):
             report.left[name] = "quantized, and the original weight is gone"
@@ -122,8 +126,10 @@ def _linear_obstacle(module: nn.Module, read_directly: dict[nn.Module, str]) -> 
         return read_directly[module]
     if type(module) not in (nn.Linear, HotgemmLinear):
         return f"a {type(module).__name__}, not a plain nn.Linear"
-    if has_hooks(module):
+    if writes.has_hooks(module):
         return "has a hook, as for offloading or a device_map over several devices"
+    if writes.is_under_fsdp(module):
+        return "FSDP manages its weight"
     if type(module.weight) is not nn.Parameter:
         return f"its weight is a {type(module.weight).__name__}"
     return None

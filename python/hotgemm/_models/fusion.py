@@ -1,7 +1,7 @@
 """A decoder layer as four products around transformers' own attention, and the final norm folded into `lm_head`.
 
 Each fused module keeps its children, and runs its original `forward` whenever the fused one could be told apart from
-it: for a gradient, a hook, or a child that was replaced.
+it: for a gradient, a hook, or a child that was replaced. No `forward` merges: another library may own the Parameters.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from . import devices, families
-from .layers import HotgemmLinear, Norm, Projection, QuantizedLinear, has_hooks
-from .merged import Merged, separate
+from . import devices, families, writes
+from .layers import HotgemmLinear, Norm, Projection, QuantizedLinear
+from .merged import Merged, give_own_memory, is_view, separate
 
 
 class Fused(nn.Module):
@@ -35,11 +35,14 @@ class FusedLayer(Fused):
     why_unmerged: str | None = None
 
     def forward(self, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        attention, mlp = self.self_attn, self.mlp
+        if writes.has_pre_hooks(self) or writes.has_pre_hooks(attention) or writes.has_pre_hooks(mlp):
+            self._suspect_writes()
         if arguments or not self._can_fuse(hidden_states, keywords):
+            self._release_abandoned()
             return self.original.forward(self, hidden_states, *arguments, **keywords)
         assert self.merged is not None
         qkv, gate_up = self.merged
-        attention, mlp = self.self_attn, self.mlp
 
         q, k, v = qkv(hidden_states, _norm(self.input_layernorm)).split(qkv.widths, dim=-1)
         around_attention = _StandIn(
@@ -59,12 +62,13 @@ class FusedLayer(Fused):
     def merge(self) -> None:
         """Makes the merged weights stand for the projections, if they no longer do."""
         self.why_unmerged = layer_obstacle(self)
-        if self.why_unmerged is None and self._is_merged():
+        if self.why_unmerged is None and self._is_merged(projections(self)):
             return
         self.merged = None
         if self.why_unmerged is None and all(each.runs_our_kernels() for each in projections(self)):
             try:
-                self.merged = Merged(_qkv(self)), Merged(_gate_up(self))
+                q, k, v, _, gate, up, _ = projections(self)
+                self.merged = Merged([q, k, v]), Merged([gate, up])
             except ValueError as error:
                 self.why_unmerged = str(error)
                 self.separate()
@@ -72,26 +76,33 @@ class FusedLayer(Fused):
     def separate(self) -> None:
         self.merged = None
         for module in self.modules():
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear) and not writes.is_under_fsdp(module):
                 separate(module)
 
-    def _is_merged(self) -> bool:
+    def _is_merged(self, linears: list[Projection]) -> bool:
+        q, k, v, _, gate, up, _ = linears
         merged = self.merged
-        return merged is not None and merged[0].stands_for(_qkv(self)) and merged[1].stands_for(_gate_up(self))
+        return merged is not None and merged[0].stands_for([q, k, v]) and merged[1].stands_for([gate, up])
 
     def _can_fuse(self, x: Tensor, keywords: dict[str, Any]) -> bool:
-        if self.merged is None or _needs_gradient(self, x) or devices.needs_narrowing(x):
+        if self.merged is None or _needs_gradient(self, x) or devices.needs_narrowing(x) or writes.has_global_hooks():
             return False
         if layer_obstacle(self) is not None or _is_asked_for("output_attentions", self.self_attn, keywords):
             return False
-        if not all(each.runs_our_kernels() for each in projections(self)):
-            return False
-        if self._is_merged():
-            return True
-        if torch.compiler.is_compiling() or devices.is_capturing(x.device):
-            return False
-        self.merge()
-        return self.merged is not None
+        linears = projections(self)
+        return all(each.runs_our_kernels() for each in linears) and self._is_merged(linears)
+
+    def _suspect_writes(self) -> None:
+        """A hook may write a weight through its `data`, which leaves no trace."""
+        if not torch.compiler.is_compiling():
+            for module in self.modules():
+                if isinstance(module, (HotgemmLinear, QuantizedLinear)) and module.settled is not None:
+                    module.settled.suspect()
+
+    def _release_abandoned(self) -> None:
+        """Sharding and offloading would save no memory while the merged weights stayed."""
+        if not torch.compiler.is_compiling() and any(each.is_abandoned() for each in self.merged or ()):
+            self.merged = None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> FusedLayer:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -103,6 +114,9 @@ class FusedLayer(Fused):
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         super().__setstate__(values)  # type: ignore[no-untyped-call]
+        for module in self.modules():
+            if isinstance(module, (HotgemmLinear, QuantizedLinear)):
+                give_own_memory(module, is_view)  # older pickles hold merged projections as views
         self.merge()
 
 
@@ -125,7 +139,9 @@ class FusedHead(Fused):
 
     def can_fuse(self) -> bool:
         is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in self.parameters())
-        return not is_trained and head_obstacle(self) is None and self.lm_head.runs_our_kernels()
+        if is_trained or writes.has_global_hooks():
+            return False
+        return head_obstacle(self) is None and self.lm_head.runs_our_kernels()
 
 
 def layer_obstacle(layer: Any) -> str | None:
@@ -149,7 +165,9 @@ def head_obstacle(model: Any) -> str | None:
 
 
 def projections(layer: Any) -> list[Projection]:
-    return [*_qkv(layer), layer.self_attn.o_proj, *_gate_up(layer), layer.mlp.down_proj]
+    attention, mlp = layer.self_attn, layer.mlp
+    q, k, v, o = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+    return [q, k, v, o, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
 
 
 def fuse(module: Any) -> None:
@@ -211,9 +229,11 @@ def _obstacle(linears: list[Any], norms: list[nn.Module], others: list[nn.Module
             return "a projection is left as it was"
         if type(each) is QuantizedLinear and each.rms_norm is not None:
             return "a projection has a norm of its own"
+        if writes.is_under_fsdp(each):
+            return "FSDP manages its weights"
     if any(families.role(each) != "RMSNorm" for each in norms):
         return "a norm was replaced"
-    if any(has_hooks(each) for each in linears + norms + others):
+    if any(writes.has_hooks(each) for each in linears + norms + others):
         return "a part of it has a hook"
     return None
 
@@ -223,7 +243,7 @@ def _is_watched(attention: nn.Module) -> bool:
     foreign = any(
         getattr(hook, "__name__", "") != "output_capturing_hook" for hook in attention._forward_hooks.values()
     )
-    return foreign or bool(attention._forward_pre_hooks) or "forward" in attention.__dict__
+    return foreign or writes.has_pre_hooks(attention)
 
 
 def _is_asked_for(output: str, module: Any, keywords: dict[str, Any]) -> bool:
@@ -233,15 +253,6 @@ def _is_asked_for(output: str, module: Any, keywords: dict[str, Any]) -> bool:
 
 def _needs_gradient(module: nn.Module, x: Tensor) -> bool:
     return torch.is_grad_enabled() and (x.requires_grad or any(each.requires_grad for each in module.parameters()))
-
-
-def _qkv(layer: Any) -> list[Projection]:
-    attention = layer.self_attn
-    return [attention.q_proj, attention.k_proj, attention.v_proj]
-
-
-def _gate_up(layer: Any) -> list[Projection]:
-    return [layer.mlp.gate_proj, layer.mlp.up_proj]
 
 
 def _norm(module: Any) -> Norm:

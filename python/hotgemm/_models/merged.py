@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,12 @@ from torch import Tensor, nn
 from .. import _activations
 from .._linear import linear
 from .._quantized.weight import QuantizedWeight, concatenate
-from . import devices
-from .layers import Norm, Projection, QuantizedLinear
+from . import devices, writes
+from .layers import HotgemmLinear, Norm, Projection, QuantizedLinear
 
 
 class Merged:
-    """Making one turns the projections' Parameters into views of its own, or raises ValueError if they differ in kind.
+    """Making one moves the projections' Parameters into one buffer, or raises ValueError if they differ in kind.
 
     It is no Module, so `state_dict` and optimizers see only the original Parameters.
     """
@@ -29,34 +30,66 @@ class Merged:
         biases = [each.bias for each in projections if each.bias is not None]
         if (quantized and dense) or len(biases) not in (0, len(projections)):
             raise ValueError("only some of the projections to merge are quantized, or have a bias")
+        if any(map(is_view, dense + biases)):
+            raise ValueError("a projection lies in a larger buffer, which another library may be using")
         with torch.inference_mode(False), torch.no_grad():  # the Parameters must stay fit for training
             self.weight = _share(quantized) if quantized else _join(dense)
             self.bias = _join(biases) if biases else None
         self.widths = [each.out_features for each in projections]
+        self._projections = list(projections)
         self._parts = _parts(projections)
         self._addresses = _addresses(self._parts)
         devices.finish_writes(self.weight.device)
+        for projection in projections:
+            if isinstance(projection, HotgemmLinear):
+                projection.settle()
 
     def stands_for(self, projections: Sequence[Projection]) -> bool:
         parts = _parts(projections)
-        for part, known in zip(parts, self._parts, strict=True):
+        for part, known in zip([*parts, *projections], [*self._parts, *self._projections], strict=True):
             if part is not known:
                 return False
         # Only an address shows an assignment to `.data`, and compiled code cannot ask for one.
         return torch.compiler.is_compiling() or _addresses(parts) == self._addresses
 
+    def is_abandoned(self) -> bool:
+        """Whether the projections have other weights for good, and not only for the length of a `functional_call`."""
+        if any(map(writes.is_under_fsdp, self._projections)):
+            return True
+        parts = _parts(self._projections)
+        is_lent = any(isinstance(each, Tensor) and not isinstance(each, nn.Parameter) for each in parts)
+        return not is_lent and not self.stands_for(self._projections)
+
     def __call__(self, x: Tensor, rms_norm: Norm, activation: _activations.Name | None = None) -> Tensor:
-        return linear(x, self.weight, self.bias, rms_norm=rms_norm, activation=activation, constant_weight=True)
+        is_constant = True
+        for projection, part in zip(self._projections, self._parts, strict=False):
+            is_constant &= projection.is_constant(part if isinstance(part, Tensor) else part._any_tensor())
+        return linear(x, self.weight, self.bias, rms_norm=rms_norm, activation=activation, constant_weight=is_constant)
+
+
+def is_view(parameter: Tensor) -> bool:
+    return type(parameter) is nn.Parameter and parameter.untyped_storage().nbytes() > parameter.nbytes
+
+
+def is_slice(parameter: Tensor) -> bool:
+    """As `_join` leaves it."""
+    return type(parameter) is nn.Parameter and not parameter.untyped_storage().resizable()
+
+
+def give_own_memory(projection: nn.Module, lacks_it: Callable[[Tensor], bool]) -> None:
+    with torch.inference_mode(False):
+        for parameter in filter(lacks_it, projection.parameters(recurse=False)):
+            parameter.data = parameter.data.clone()
+            devices.finish_writes(parameter.device)
+    if isinstance(projection, HotgemmLinear):
+        projection.settle()
 
 
 def separate(projection: nn.Module) -> None:
-    """Gives a projection that may have been merged its own memory again."""
-    with torch.inference_mode(False):
-        for parameter in projection.parameters(recurse=False):
-            if type(parameter) is nn.Parameter and parameter.untyped_storage().nbytes() > parameter.nbytes:
-                parameter.data = parameter.data.clone()
-                devices.finish_writes(parameter.device)
-        if isinstance(projection, QuantizedLinear):
+    """Undoes any merge."""
+    give_own_memory(projection, is_slice)
+    if isinstance(projection, QuantizedLinear):
+        with torch.inference_mode(False):
             projection.hold(projection.weight)
 
 
@@ -64,8 +97,12 @@ def _join(parameters: Sequence[Tensor]) -> Tensor:
     if len({(type(each), each.dtype, each.device, each.shape[1:]) for each in parameters}) > 1:
         raise ValueError("the projections to merge differ in dtype, device or number of inputs")
     joined = torch.cat([each.detach() for each in parameters]).contiguous()
-    for parameter, view in zip(parameters, joined.split([len(each) for each in parameters]), strict=True):
-        parameter.data = view
+    # Each gets a storage of its own, which keeps the whole alive. Savers take views of one storage for tied weights.
+    start = 0
+    for parameter in parameters:
+        storage = joined.untyped_storage()[start : start + parameter.nbytes]
+        parameter.data = joined.new_empty(0).set_(storage, 0, parameter.shape)
+        start += parameter.nbytes
     return nn.Parameter(joined, requires_grad=False)  # compiled CUDA graphs would copy any other tensor at each call
 
 
@@ -84,7 +121,7 @@ def _share(projections: Sequence[QuantizedLinear]) -> QuantizedWeight:
     return stored
 
 
-def _parts(projections: Sequence[Projection]) -> list[object]:
+def _parts(projections: Sequence[Projection]) -> list[Any]:
     weights = [each.stored if isinstance(each, QuantizedLinear) else each.weight for each in projections]
     return [*weights, *(each.bias for each in projections)]
 

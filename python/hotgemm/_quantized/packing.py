@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .. import _ops
+from .._ops import binding
 from .plain import Header, Plain
 
 
 def quantize(weight: Tensor, header: Header) -> Plain:
     plain = Plain.empty(header, weight.device)
-    _ops.quantize(weight, *plain.for_operators)
+    binding.quantize(weight, *plain.for_operators)
     return plain
 
 
 def pack(plain: Plain) -> Tensor:
-    return _ops.pack(*plain.for_operators)
+    return binding.pack(*plain.for_operators)
 
 
 def unpack(packed: Tensor, header: Header) -> Plain:
     plain = Plain.empty(header, packed.device)
-    _ops.unpack(packed, *plain.for_operators)
+    binding.unpack(packed, *plain.for_operators)
     return plain

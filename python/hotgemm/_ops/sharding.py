@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import _activations
+from .. import _activations
 
 Rule = tuple[list[Any], list[Any]]
 """On one dimension of a mesh: the placement of the result, and that of each operand that is present."""

@@ -1,39 +1,51 @@
 """Differentiable wrappers of the operators. They cost host time, so only a call that needs a gradient comes here.
 
 Each keeps its forward call's flags, because backward runs on another thread and outside any `options` block.
+In forward mode the product is PyTorch's: a Function's own `jvp` loses second derivatives, and cannot be compiled.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from . import _ops, _options
+from .. import _options, _routing
+from . import binding, unfused
+
+if TYPE_CHECKING:
+    from .._linear import Weight
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, flags: int) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, flags: int) -> Tensor:
+    if _routing.in_forward_mode():
+        return unfused.pytorch_linear(x, weight, bias, widen=bool(flags & _options.FLOAT_RESULT))
     result: Tensor = _Linear.apply(x, weight, bias, flags)
     return result
 
 
 def matmul(a: Tensor, b: Tensor, flags: int, alpha: float = 1.0) -> Tensor:
+    if _routing.in_forward_mode():
+        return unfused.pytorch_matmul(a, b, alpha, widen=bool(flags & _options.FLOAT_RESULT))
     result: Tensor = _Matmul.apply(a, b, flags, alpha)
     return result
 
 
 class _Linear(torch.autograd.Function):
+    """A quantized weight is frozen, and the gradient passes straight through any rounding of x."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, flags: int) -> Tensor:
-        return _ops.linear(x, weight, flags, bias)
+    def forward(x: Tensor, weight: Weight, bias: Tensor | None, flags: int) -> Tensor:
+        return binding.linear(None, x, weight, flags, (bias,))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         x, weight, bias, flags = inputs
-        _save_operands(ctx, x, weight, flags)
+        dense, ctx.quantized = (weight, None) if isinstance(weight, Tensor) else (None, weight)
+        _save_operands(ctx, x, dense, flags)
         ctx.bias_shape, ctx.bias_dtype = (None, None) if bias is None else (bias.shape, bias.dtype)
 
     @staticmethod
@@ -44,7 +56,7 @@ class _Linear(torch.autograd.Function):
             of_bias = _as_rows(gradient).sum(0, dtype=torch.float32).sum_to_size(ctx.bias_shape).to(ctx.bias_dtype)
         gradient = gradient.to(ctx.dtype)
         if ctx.needs_input_grad[0]:
-            of_x = matmul(gradient, weight, ctx.flags)
+            of_x = matmul(gradient, weight if ctx.quantized is None else ctx.quantized.dequantize(ctx.dtype), ctx.flags)
         if ctx.needs_input_grad[1]:
             of_weight = matmul(_as_rows(gradient).T, _as_rows(x), ctx.flags)
         return of_x, of_weight, of_bias, None
@@ -55,7 +67,7 @@ class _Matmul(torch.autograd.Function):
 
     @staticmethod
     def forward(a: Tensor, b: Tensor, flags: int, alpha: float) -> Tensor:
-        return _ops.matmul(a, b, flags, alpha)
+        return binding.matmul(None, a, b, flags, alpha, 0.0)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -82,11 +94,15 @@ class _Matmul(torch.autograd.Function):
         return of_a, of_b, None, None
 
 
-def _save_operands(ctx: Any, first: Tensor, second: Tensor, flags: int) -> None:
+def _save_operands(ctx: Any, first: Tensor, second: Tensor | None, flags: int) -> None:
     # Each operand serves only the other's gradient, so a frozen weight keeps no activations alive.
-    ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
+    ctx.save_for_backward(first if _is_trained(second) else None, second if _is_trained(first) else None)
     ctx.dtype = first.dtype
     ctx.flags = flags & ~(_options.CONSTANT_WEIGHT | _options.FLOAT_RESULT)
+
+
+def _is_trained(operand: Tensor | None) -> bool:
+    return operand is not None and (operand.requires_grad or _routing.is_transformed())
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _activations, _routing
+from .. import _activations, _routing
+
+if TYPE_CHECKING:
+    from .._linear import Weight
 
 
 def linear(
@@ -36,7 +40,9 @@ def linear(
     return y + residual
 
 
-def pytorch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, widen: bool) -> Tensor:
+def pytorch_linear(x: Tensor, weight: Weight, bias: Tensor | None, *, widen: bool) -> Tensor:
+    if not isinstance(weight, Tensor):
+        weight = weight.dequantize(x.dtype)
     _check_operands("x", x, "weight", weight)
     if bias is not None:
         _check_broadcasts("bias", bias, weight.shape[:1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _options
+from .. import _options
 
 
 def dtype(first: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
@@ -37,10 +37,3 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
         return result
     check_fits(out, result)
     return out.copy_(result)
-
-
-def mark_written(out: Tensor) -> Tensor:
-    """Lets autograd notice that an operator has overwritten a tensor which it may have saved."""
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(out)
-    return out
