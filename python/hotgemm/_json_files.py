@@ -16,6 +16,8 @@ def read_objects(path: Path) -> list[dict[str, Any]]:
 
 
 def _text(path: Path) -> str:
+    if path.is_dir():
+        raise ValueError(f"{path}: expected a JSON file, got a folder")
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data), errors="replace")  # only ASCII keys and numbers matter
 
@@ -25,6 +27,8 @@ def _parse(text: str, path: Path, first_line: int) -> dict[str, Any]:
         value = json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})") from None
+    except (RecursionError, ValueError) as error:  # nesting or a number past Python's limits
+        raise ValueError(f"{path}, line {first_line}: not valid JSON ({error})") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path}, line {first_line}: expected a JSON object, got {type(value).__name__}")
     return value

@@ -111,6 +111,14 @@ def fp8_blocks(n=256, k=256):
     )
 
 
+def auto_round(packing="auto_round:auto_gptq"):
+    return gptq().changed({"quant_method": "auto-round", "packing_format": packing, "data_type": "int", "sym": True})
+
+
+def modelopt():
+    return Sample({"quant_method": "modelopt", "quant_algo": "FP8"}, fp8_tensor().parts)
+
+
 def bitnet():
     parts = {"weight": torch.tensor([[0x92], [0x09]]).byte(), "weight_scale": torch.tensor([4.0]).bfloat16()}
     return Sample({"quant_method": "bitnet"}, parts)

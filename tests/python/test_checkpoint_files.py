@@ -1,14 +1,30 @@
 """A checkpoint's files: where they are, how they are spelt, and what is said when they are wrong."""
 
 import json
+from typing import get_args
 
 import pytest
 import torch
-from checkpoints import LAYER, Sample, awq, bitnet, filled, fp8, fp8_blocks, fp8_tensor, gptq, w4a16, w8a8
+from checkpoints import (
+    LAYER,
+    Sample,
+    auto_round,
+    awq,
+    bitnet,
+    filled,
+    fp8,
+    fp8_blocks,
+    fp8_tensor,
+    gptq,
+    modelopt,
+    w4a16,
+    w8a8,
+)
 from safetensors.torch import save_file
 from support import assert_same
 
 import hotgemm
+from hotgemm._quantized.formats import Format
 
 INDEX = "model.safetensors.index.json"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -16,6 +32,12 @@ SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 
 def write_json(path, value):
     path.write_text(json.dumps(value))
+
+
+def native(name="int4"):
+    state = hotgemm.quantize(torch.randn(2, 8), name).state_dict()
+    parts = {"weight" if key == "header" else f"weight_{key}": tensor for key, tensor in state.items()}
+    return Sample({"quant_method": "hotgemm"}, parts)
 
 
 def assert_loads(path):
@@ -62,7 +84,7 @@ def test_a_weight_takes_the_dtype_of_the_model(single):
 
 
 def test_an_unquantized_checkpoint_comes_back_as_it_is(tmp_path):
-    sample = Sample(None, {"weight": torch.randn(3, 4), "mask": torch.ones(3).byte()})
+    sample = Sample(None, {"weight": torch.randn(3, 4), "mask": torch.ones(3).byte(), "scales": torch.ones(3)})
     assert_same(hotgemm.load_checkpoint(sample.save(tmp_path)), sample.tensors())
 
 
@@ -97,9 +119,18 @@ DAMAGE = {
     "a cut config": (lambda at: (at / "config.json").write_text('{\n"quantiz'), "config.json, line 2"),
     "an empty index": (lambda at: write_json(at / INDEX, {}), "weight_map must be"),
     "a file elsewhere": (lambda at: write_json(at / INDEX, {"weight_map": {"a": "../b"}}), "weight_map.a must be"),
-    "ModelOpt": (
-        lambda at: (write_json(at / "config.json", {}), write_json(at / "hf_quant_config.json", {})),
-        'hf_quant_config.json: quant_method .* "modelopt"',
+    "a space before it": (lambda at: write_json(at / INDEX, {"weight_map": {"a": " ../b"}}), "weight_map.a must be"),
+    "a space before a root": (lambda at: write_json(at / INDEX, {"weight_map": {"a": " /b"}}), "weight_map.a must be"),
+    "a file with no name": (lambda at: write_json(at / INDEX, {"weight_map": {"a": ""}}), "weight_map.a must be"),
+    "too long a name": (lambda at: write_json(at / INDEX, {"weight_map": {"a": "b" * 999}}), "bbb is missing"),
+    "endless nesting": (lambda at: (at / "config.json").write_text("[" * 10**5), "config.json, line 1"),
+    "a folder for a config": (lambda at: (at / "quant_config.json").mkdir(), "quant_config.json: expected a JSON file"),
+    "ModelOpt's FP4": (
+        lambda at: (
+            write_json(at / "config.json", {}),
+            write_json(at / "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
+        ),
+        'hf_quant_config.json: quantization.quant_algo .* "NVFP4"',
     ),
 }
 
@@ -133,7 +164,29 @@ def test_a_missing_folder_is_named(tmp_path):
         (gptq(), "pack_dtype", "int16"),
         (gptq(), "dynamic", {"(": {}}),
         (gptq(), "dynamic", ["a"]),
+        (gptq(), "group_size", "inf"),
+        (gptq(), "rotation", "hadamard"),
+        (gptq(), "adapter", {"name": "lora", "rank": 8}),
+        (gptq(), "dynamic", {".*": {"pack_dtype": "int8"}}),
+        (gptq(), "dynamic", {".*": {"format": "marlin"}}),
+        (auto_round(), "packing_format", "auto_round:llm_compressor"),
+        (auto_round(), "data_type", "mx_fp"),
+        (auto_round(), "act_bits", 8),
+        (auto_round(), "rotation_config", {"block_size": 32}),
+        (auto_round(), "spinquant_config", {"r1": True}),
+        (auto_round(), "extra_config", {LAYER: {"bits": 8}}),
+        (auto_round(), "extra_config", {"up_proj$": {"rotation_config": {"block_size": 32}}}),
         (awq(), "version", "gemv"),
+        (awq(), "checkpoint_format", "gemv_fast"),
+        (awq(), "backend", "llm-awq"),
+        (awq(), "rotation", "random"),
+        (awq(), "dynamic", {".*": {"bits": 8}}),
+        (w4a16(), "moe_sparsity_config", {"method": "prune"}),
+        (fp8_blocks(), "format", "float8_e5m2"),
+        (fp8_blocks(), "weight_scale_semantics", "other"),
+        (modelopt(), "quant_algo", "NVFP4"),
+        (modelopt(), "quant_algo", "W8A16"),
+        (bitnet().changed({"use_rms_norm": True}), "rms_norm_eps", -1),
         (awq(), "zero_point", False),
         (w4a16(), "format", "nvfp4-pack-quantized"),
         (w4a16(), "transform_config", {"config_groups": {"u": {}}}),
@@ -179,7 +232,7 @@ def test_a_scheme_that_is_unsupported_is_named(tmp_path, sample, key):
         (gptq().changed(g_idx=torch.arange(64).int()), "g_idx must give"),
         (gptq().changed(scales=torch.full((2, 8), torch.inf)), "scales holds a NaN or an infinity"),
         (gptq().changed(bias=torch.ones(7)), r"bias must have shape \[8\]"),
-        (awq().changed({"quant_method": "gptq"}), "scales must have shape"),
+        (awq().changed({"quant_method": "gptq", "version": None}), "scales must have shape"),
         (gptq().changed({"quant_method": "awq"}), "scales must have shape"),
         (w4a16(actorder="group"), "weight_g_idx is missing"),
         (w4a16(symmetric=False), "weight_zero_point is missing"),
@@ -188,6 +241,12 @@ def test_a_scheme_that_is_unsupported_is_named(tmp_path, sample, key):
         (w8a8().changed(weight_zero_point=torch.ones(1, 1).char()), "weight_zero_point must be all zeros"),
         (fp8_tensor().changed(weight=fp8([0x38, 0xFF])), "weight holds a NaN"),
         (fp8_tensor().changed(pre_quant_scale=torch.ones(4)), "pre_quant_scale has no meaning"),
+        (fp8_tensor().changed(output_scale=torch.ones(())), "output_scale has no meaning"),
+        (gptq().changed(**{"lora_A.weight": torch.ones(2, 64)}), "lora_A.weight has no meaning"),
+        (
+            fp8_tensor().changed({"weight_scale_semantics": "inverse"}, weight_scale=torch.zeros(1)),
+            "weight_scale holds a zero",
+        ),
         (fp8_blocks().changed({"weight_block_size": None}), "weight_scale_inv must hold one scale, or"),
         (fp8_blocks(257, 256), r"weight_scale_inv must have shape \[3, 2\]"),
         (bitnet().changed(weight=torch.tensor([[0x03]]).byte()), "weight holds a value other than"),
@@ -201,16 +260,61 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, sample, cause):
         sample.weight(tmp_path)
 
 
+@pytest.mark.parametrize("name", get_args(Format))
+def test_a_nan_in_our_own_format_is_refused(tmp_path, name):
+    sample = native(name)
+    sample.parts["weight_scales"].view(torch.uint8).fill_(0xFF)  # a NaN of any width
+    with pytest.raises(ValueError, match=f"{LAYER}.weight_scales holds a NaN"):
+        sample.weight(tmp_path)
+
+
+def test_a_nan_among_our_own_codes_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=f"{LAYER}.weight_codes holds a NaN"):
+        native("fp8").changed(weight_codes=torch.full((2, 8), 0xFF).byte()).weight(tmp_path)
+
+
+@pytest.mark.parametrize("make", [gptq, w4a16, w8a8, fp8_tensor, fp8_blocks, native])
+def test_nothing_that_was_loaded_follows_its_file(tmp_path, make):
+    def contents():
+        return {"bias": loaded[f"{LAYER}.bias"].clone(), "matrix": loaded[f"{LAYER}.weight"].dequantize()}
+
+    sample = make()
+    loaded = hotgemm.load_checkpoint(sample.changed(bias=torch.ones(sample.weight(tmp_path).shape[0])).save(tmp_path))
+    before, data = contents(), (tmp_path / "model.safetensors").read_bytes()
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes(len(data)))
+    assert_same(contents(), before)
+
+
+def test_a_shard_or_an_index_is_read_even_beside_a_whole_file(sharded):
+    save_file({"stale": torch.ones(1)}, sharded / "model.safetensors")
+    assert_loads(sharded / SHARDS[0])
+    assert_loads(sharded / INDEX)
+
+
+def test_a_tensor_in_two_shards_needs_the_index(sharded):
+    for shard in SHARDS:
+        save_file({shard: torch.ones(1), "twice": torch.ones(1)}, sharded / shard)
+    write_json(sharded / INDEX, {"weight_map": {shard: shard for shard in SHARDS}})
+    with pytest.raises(ValueError, match="both hold twice"):
+        hotgemm.load_checkpoint(sharded)
+
+
+def test_a_file_of_one_nameless_layer(single):
+    save_file(gptq().parts, single / "model.safetensors")
+    assert hotgemm.load_checkpoint(single)["weight"].shape == (8, 64)
+
+
 def test_experts_stacked_in_one_tensor_are_refused(tmp_path):
     parts = {"gate_up_proj": fp8([0x38])[None], "gate_up_proj_scale_inv": torch.ones(1, 1, 1)}
     with pytest.raises(ValueError, match=f"{LAYER}.gate_up_proj is quantized"):
         Sample(fp8_blocks().settings, parts).weight(tmp_path)
 
 
-@pytest.mark.parametrize("make", [gptq, awq, w4a16, w8a8, fp8_tensor, fp8_blocks, bitnet])
+@pytest.mark.parametrize("make", [gptq, awq, auto_round, modelopt, native, w4a16, w8a8, fp8_tensor, fp8_blocks, bitnet])
 def test_no_tensor_can_be_lost_retyped_or_reshaped_unnoticed(tmp_path, make):
     sample = make()
     for part, tensor in sample.parts.items():
         for damaged in (None, tensor.to(torch.int16), tensor[None, None, None]):
-            with pytest.raises(ValueError, match=f"{LAYER}.{part}"):
+            with pytest.raises(ValueError, match=f"{LAYER}.{'weight' if make is native else part}"):
                 sample.changed(**{part: damaged}).weight(tmp_path)

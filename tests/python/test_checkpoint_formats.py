@@ -1,6 +1,7 @@
 """What each checkpoint format means: worked examples, random layers, and what the real packers write."""
 
 import contextlib
+import re
 import types
 
 import checkpoints
@@ -11,6 +12,8 @@ from safetensors.torch import save_file
 from support import assert_same, error, reference, whole
 
 import hotgemm
+from hotgemm._checkpoints.patterns import Patterns
+from hotgemm._checkpoints.settings import Settings
 from hotgemm._quantized.weight import concatenate
 
 # A checkpoint that hotgemm follows to the letter must load in silence.
@@ -102,6 +105,96 @@ def test_a_random_4_bit_layer_multiplies_exactly(tmp_path, device, method, size)
     assert ("order" in weight.state_dict()) == ("scattered" in method and size != -1)
     assert_same(weight.dequantize(), expected)
     assert_same(hotgemm.linear(x, weight), reference(x, expected))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        checkpoints.auto_round(),
+        checkpoints.auto_round(None),
+        checkpoints.auto_round("auto_round").changed(qzeros=filled(0x88888888, 2, 1)),
+        checkpoints.auto_round("auto_round:gptqmodel").changed(qzeros=filled(0x88888888, 2, 1)),
+        checkpoints.auto_round().changed({"bits": 8, "extra_config": {LAYER: {"bits": 4}, ".*up.*": {"bits": 2}}}),
+        checkpoints.auto_round().changed({"group_size": 64, "extra_config": {r"mlp\.up_.*": {"group_size": 32}}}),
+        checkpoints.gptq().changed({"bits": None, "group_size": None, "w_bit": 4, "q_group_size": 32}),
+    ],
+)
+def test_other_writers_of_gptqs_tensors(tmp_path, sample):
+    assert sample.matrix(tmp_path)[0, :8].tolist() == RAMP
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"},
+        {"zero_point": False, "provider": "auto-round"},
+        {"group_size": 64, "dynamic": {"+:.*up_proj": {"group_size": 32}}},
+    ],
+)
+def test_other_writers_of_awqs_tensors(tmp_path, settings):
+    sample = checkpoints.awq().changed(settings, qzeros=filled(0x88888888, 2, 1))
+    assert sample.matrix(tmp_path)[:, 0].tolist() == [-4, -3.5, -3, -2.5, -2, -1.5, -1, -0.5]
+
+
+BLOCKS = torch.tensor([[0.5, 0.25], [2, 4]])
+IN_BLOCKS = {"weight_block_size": [128, 128]}
+MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {LAYER: {"quant_algo": "FP8_PB_WO"}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "part", "scales"),
+    [
+        ({}, "weight_scale_inv", BLOCKS),
+        (IN_BLOCKS, "scale", BLOCKS.to(torch.float8_e8m0fnu)),
+        (IN_BLOCKS | {"scale_fmt": "ue8m0"}, "weight_scale_inv", BLOCKS.to(torch.float8_e8m0fnu).view(torch.uint8)),
+        (IN_BLOCKS, "weight_scale", BLOCKS.view(2, 1, 2, 1)),
+        (IN_BLOCKS | {"weight_scale_semantics": "inverse", "format": "float8_e4m3fn"}, "weight_scale_inv", 1 / BLOCKS),
+        (
+            {"weight_scale_method": "row", "weight_block_size": None, "dynamic": {".*": IN_BLOCKS}},
+            "weight_scale_inv",
+            1 / BLOCKS,
+        ),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "weight_scale", BLOCKS.view(2, 1, 2, 1)),
+        ({"quant_method": "modelopt"} | MIXED, "weight_scale", BLOCKS.view(2, 1, 2, 1)),
+    ],
+)
+def test_each_spelling_of_fp8_scales_in_blocks(tmp_path, settings, part, scales):
+    sample = Sample(
+        {"quant_method": "fp8"} | settings, {"weight": checkpoints.fp8([0x44]).repeat(256, 256), part: scales}
+    )
+    rounds_x_otherwise = "scale_fmt" in settings or "quant_algo" in settings
+    with pytest.warns(UserWarning, match="activation") if rounds_x_otherwise else contextlib.nullcontext():
+        assert_same(sample.matrix(tmp_path)[::128, ::128], 3 * BLOCKS)
+
+
+@pytest.mark.parametrize(
+    ("settings", "scales"),
+    [
+        ({"weight_scale_semantics": "inverse", "weight_scale_method": "tensor"}, 4.0),
+        ({"weight_scale_semantics": "inverse", "weight_scale_method": "row"}, [4.0, 4.0]),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, 0.25),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, [0.25, 0.25]),
+    ],
+)
+def test_each_spelling_of_fp8_scales_by_row(tmp_path, settings, scales):
+    sample = checkpoints.fp8_tensor().changed(settings, weight_scale=torch.tensor(scales))
+    assert sample.matrix(tmp_path).tolist() == [[0.25, -0.75, 112, 0.375], [0.25] * 4]
+
+
+@pytest.mark.parametrize("spell", [str, re.escape, lambda name: f"^{re.escape(name)}$", lambda name: f".*{name[6:]}.*"])
+def test_a_long_table_of_patterns_is_not_searched(spell):
+    names = [f"model.layers.{i}.mlp.experts.{e}.up_proj" for i in range(12) for e in range(12)]
+    patterns = Patterns(Settings({}, ""), "dynamic", map(spell, names))
+    assert [patterns.first(name) for name in names] == list(range(len(names)))
+    assert {len(list(patterns._candidates(name))) for name in names} == {1}
+
+
+def test_patterns_mean_what_they_mean_to_re():
+    table = ["a.1$", r"a\.1\.", "a.1.", ".*b.c$", r".*\.c", "^a..", r"a\.\d+\.b", "ab*", "..", r"a\.*", "^.*1"]
+    for start in range(len(table)):
+        patterns = Patterns(Settings({}, ""), "dynamic", table[start:])
+        for name in ["a.1", "a_1", "a.12", "a.1.b", "a.22.b", "x.b_c", "x.c", "a", "1", ""]:
+            assert patterns.first(name) == next((i for i, p in enumerate(table[start:]) if re.match(p, name)), None)
 
 
 def test_gptq_takes_the_first_override_that_matches(tmp_path):

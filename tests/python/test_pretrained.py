@@ -221,14 +221,51 @@ def test_a_checkpoint_that_does_not_fit_is_refused(damage, complaint, tmp_path):
         hotgemm.from_pretrained(tmp_path)
 
 
-def test_a_missing_layer_is_not_made_up(tmp_path):
-    save_quantized(tmp_path, awq)
-    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
-    save_file(
-        {name: each for name, each in tensors.items() if "1.mlp.up_proj" not in name}, tmp_path / "model.safetensors"
-    )
-    with pytest.raises(ValueError, match=r"lacks model\.layers\.1\.mlp\.up_proj\.weight"):
-        hotgemm.from_pretrained(tmp_path)
+@pytest.fixture(params=["quantized", "in 16 bits"])
+def folder(request, tmp_path):
+    if request.param == "quantized":
+        save_quantized(tmp_path, awq)
+    else:
+        tiny("cpu").save_pretrained(tmp_path)
+    return tmp_path
+
+
+def edit_tensors(folder, change):
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors), folder / "model.safetensors")
+
+
+def index_elsewhere(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../b.safetensors"}}))
+
+
+DAMAGE = {
+    r"lacks model\.layers\.1\.mlp\.up_proj\.weight": lambda at: edit_tensors(
+        at, lambda tensors: {name: each for name, each in tensors.items() if "1.mlp.up_proj" not in name}
+    ),
+    r"model\.norm\.weight must have shape \[64\]": lambda at: edit_tensors(
+        at, lambda tensors: tensors | {"model.norm.weight": torch.ones(1)}
+    ),
+    r"model\.safetensors is damaged": lambda at: (at / "model.safetensors").write_bytes(b"cut short"),
+    r"config\.json, line 1": lambda at: (at / "config.json").write_text("{"),
+    r"config\.json.*hidden_size": lambda at: edit_config(at, lambda config: config.update(hidden_size="wide")),
+    r"weight_map\.a must be": index_elsewhere,
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_nothing_is_made_up_for_a_damaged_folder(folder, cause):
+    DAMAGE[cause](folder)
+    with pytest.raises(ValueError, match=cause):
+        hotgemm.from_pretrained(folder)
+
+
+def test_a_file_named_as_autogptq_names_it(tmp_path):
+    expected = exact_logits(save_quantized(tmp_path, gptq))
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
+    hotgemm.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
+    assert error(logits(hotgemm.from_pretrained(tmp_path / "again")), expected) < 0.03
 
 
 def test_offloading_quantized_layers_is_refused(tmp_path):

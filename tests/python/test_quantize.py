@@ -129,6 +129,16 @@ def test_saving_pickling_and_copying_keep_every_bit(device, name):
 
 
 @every_format
+def test_a_weight_shares_no_memory_with_a_state_dict(device, name):
+    state = hotgemm.quantize(torch.randn(8, 64, device=device), name).state_dict()
+    weight = hotgemm.QuantizedWeight(state)
+    matrix = weight.dequantize()
+    for tensor in (*state.values(), *weight.state_dict().values()):
+        tensor.zero_()
+    assert_same(weight.dequantize(), matrix)
+
+
+@every_format
 def test_safetensors_takes_the_state_dict(device, name):
     safetensors = pytest.importorskip("safetensors.torch")
     weight = hotgemm.quantize(torch.randn(140, 9, device=device).T, name)

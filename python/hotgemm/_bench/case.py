@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .._quantized.plain import Format, Header
+from .._quantized.formats import FORMATS, Format
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
 LAYOUTS = ("nt", "nn", "tn", "tt")
@@ -43,7 +43,7 @@ class Case:
     def bytes_moved(self) -> int:
         """The least traffic possible: each operand and the result once."""
         itemsize = DTYPES[self.dtype].itemsize
-        weight_bits = Header(self.format, self.n, self.k).bits if self.format else 8 * itemsize
+        weight_bits = FORMATS[self.format].encoding.bits if self.format else 8 * itemsize
         return self.m * (self.k + self.n) * itemsize + self.n * self.k * weight_bits // 8
 
     def operands(self, device: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import _json_files
 from .._models.accelerate import accelerate
-from .._quantized.plain import Format
+from .._quantized.formats import Format
 from . import models, timing
 from .decoder import CACHE_TOKENS, Decoder
 

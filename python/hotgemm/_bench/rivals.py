@@ -11,7 +11,8 @@ from torch import Tensor
 
 import hotgemm
 
-from .._quantized.plain import BLOCK, split_fields
+from .._quantized.fields import split_fields
+from .._quantized.formats import E4M3, FORMATS, INT2, INT8, UINT4, Encoding
 
 _FEWEST_INT8_TOKENS = 32  # torch._int_mm refuses 16 or fewer
 
@@ -25,12 +26,16 @@ Rival = Callable[[Tensor, hotgemm.QuantizedWeight], Product]
 
 
 def available(format_name: str) -> dict[str, Rival]:
-    """PyTorch's operator for this format, and the libraries that are installed."""
-    if format_name == "int4":
-        own: dict[str, Rival] = {"torch int4": _pytorch_int4}
-    else:
-        own = {"torch fp8": _pytorch_fp8} if format_name.startswith("fp8") else {"torch int8": _pytorch_int8}
-    libraries = {"humming": _humming, "gemlite": _gemlite}
+    """PyTorch's operator for this format if it has one, and the libraries that are installed."""
+    traits = FORMATS[format_name]
+    operators: dict[tuple[Encoding, Encoding | None], dict[str, Rival]] = {  # by the encodings of the weight and x
+        (UINT4, None): {"torch int4": _pytorch_int4},
+        (INT2, INT8): {"torch int8": _pytorch_int8},
+        (INT8, INT8): {"torch int8": _pytorch_int8},
+        (E4M3, E4M3): {"torch fp8": _pytorch_fp8},
+    }
+    own = operators.get((traits.encoding, traits.x.encoding if traits.x else None), {})
+    libraries = {"humming": _humming} | ({"gemlite": _gemlite} if own else {})  # _gemlite knows the same pairs
     return own | {name: rival for name, rival in libraries.items() if importlib.util.find_spec(name)}
 
 
@@ -53,9 +58,9 @@ def _pytorch_int8(x: Tensor, weight: hotgemm.QuantizedWeight) -> Product:
 
 def _pytorch_fp8(x: Tensor, weight: hotgemm.QuantizedWeight) -> Product:
     """The product alone, with x quantized beforehand."""
-    plain, in_blocks = weight.state_dict(), weight.format == "fp8_block"
-    padded = F.pad(x, (0, 0, 0, -len(x) % 4)) if in_blocks else x  # as cuBLAS wants for scales in blocks
-    tokens = hotgemm.quantize(padded.reshape(-1, BLOCK) if in_blocks else padded, "fp8").state_dict()
+    plain, block = weight.state_dict(), FORMATS[weight.format].scales.columns
+    padded = F.pad(x, (0, 0, 0, -len(x) % 4)) if block else x  # as cuBLAS wants for scales in blocks
+    tokens = hotgemm.quantize(padded.reshape(-1, block) if block else padded, "fp8").state_dict()
     a = tokens["codes"].view(torch.float8_e4m3fn).view(padded.shape)
     b = plain["codes"].view(torch.float8_e4m3fn).clone().T
     scales = tokens["scales"].view(len(padded), -1).T.contiguous().T, plain["scales"].T
@@ -63,16 +68,18 @@ def _pytorch_fp8(x: Tensor, weight: hotgemm.QuantizedWeight) -> Product:
 
 
 def _humming(x: Tensor, weight: hotgemm.QuantizedWeight) -> Product:
-    weight_config, input_config = {
-        "int4": ({"dtype": "int4", "group_size": weight.group_size, "has_zero_point": True}, {}),
-        "ternary": ({"dtype": "int2"}, {"dtype": "int8"}),
-        "int8": ({"dtype": "int8"}, {"dtype": "int8"}),
-        "fp8": ({"dtype": "float8e4m3"}, {"dtype": "float8e4m3"}),
-        "fp8_block": (
-            {"dtype": "float8e4m3", "group_size": BLOCK, "group_size_n": BLOCK},
-            {"dtype": "float8e4m3", "group_size": BLOCK},
-        ),
-    }[weight.format]
+    def config(encoding: Encoding, **options: int | None) -> dict[str, object]:
+        dtype = f"int{encoding.bits}" if encoding.is_integer else f"float{encoding.bits}{encoding.name}"
+        return {"dtype": dtype} | {key: value for key, value in options.items() if value}
+
+    traits = FORMATS[weight.format]
+    weight_config = config(
+        traits.encoding,
+        group_size=traits.scales.columns or weight.group_size,
+        group_size_n=traits.scales.rows if traits.scales.rows > 1 else None,
+        has_zero_point=traits.scales.largest_zero_point is not None,
+    )
+    input_config = config(traits.x.encoding, group_size=traits.x.columns) if traits.x else {}
     make = importlib.import_module("humming.layer").HummingLayer
     layer = make(*weight.shape, weight_config, input_config, torch_dtype=x.dtype).to(x.device)
     layer.load_from_unquantized(weight.dequantize())
@@ -83,12 +90,13 @@ def _humming(x: Tensor, weight: hotgemm.QuantizedWeight) -> Product:
 def _gemlite(x: Tensor, weight: hotgemm.QuantizedWeight) -> Product:
     helpers, plain = importlib.import_module("gemlite.helper"), weight.state_dict()
     where = {"device": x.device, "dtype": x.dtype}
-    if weight.format == "int4":
+    traits = FORMATS[weight.format]
+    if traits.encoding is UINT4:
         codes = split_fields(plain["codes"], 4)
         layer = helpers.A16W4_HQQ_INT(**where).from_weights(codes, plain["scales"], plain["zero_points"].float())
-    elif weight.format == "ternary":  # it has one scale for the whole matrix
+    elif traits.encoding is INT2:  # it has one scale for the whole matrix
         layer = helpers.A8W158_INT_dynamic(**where).from_weights(weight.dequantize().sign(), plain["scales"].mean())
     else:
-        make = helpers.A8W8_int8_dynamic if weight.format == "int8" else helpers.A8W8_fp8_dynamic
-        layer = make(**where, block_quant=weight.format == "fp8_block").from_weights(weight.dequantize())
+        make = helpers.A8W8_int8_dynamic if traits.encoding is INT8 else helpers.A8W8_fp8_dynamic
+        layer = make(**where, block_quant=traits.scales.rows > 1).from_weights(weight.dequantize())
     return Product(lambda: layer(x))

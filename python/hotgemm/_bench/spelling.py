@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
-from .._quantized.plain import Format
+from .._quantized.formats import Format
 from .case import DTYPES, LAYOUTS
 
 _LIST_SEPARATOR = r"[,;\s]+"

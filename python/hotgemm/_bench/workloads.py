@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _json_files
-from .._quantized.plain import Format
+from .._quantized.formats import Format
 from . import models, spelling, traces
 from .case import Case
 

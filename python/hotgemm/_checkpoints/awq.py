@@ -5,27 +5,45 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._quantized.plain import ceil_div, join_fields, split_fields
+from .._quantized.fields import ceil_div, join_fields, split_fields
 from . import four_bit
 from .layer import Decoded, StoredLayer
+from .overrides import Overrides
 from .settings import Settings
 
 
 class Reader:
     def __init__(self, settings: Settings) -> None:
-        settings.choice(settings.first("bits", "w_bit"), 4)
-        settings.choice("zero_point", True, default=True)
-        for key in ("version", "format"):
-            settings.choice(key, "gemm", default="gemm")
-        self._settings = settings
+        _check_layout(settings)
+        self._overrides = Overrides(settings)
 
     def decode(self, layer: StoredLayer) -> Decoded:
-        words = layer.take("qweight", [torch.int32], [None, None])
-        k, n = words.shape[0], 8 * words.shape[1]
-        size = four_bit.group_size(self._settings, self._settings.first("group_size", "q_group_size"), k)
-        scales = layer.take_scales("scales", [ceil_div(k, size), n])
-        zero_points = _by_row(layer.take("qzeros", [torch.int32], [ceil_div(k, size), n // 8]))
-        return Decoded(four_bit.plain(join_fields(_by_row(words), 4), scales.T, zero_points, k, size))
+        settings = self._overrides.of(layer)
+        _check_layout(settings)
+        return decode(layer, settings)
+
+
+def decode(layer: StoredLayer, settings: Settings) -> Decoded:
+    four_bit.check_scheme(settings)
+    words = layer.take("qweight", [torch.int32], [None, None])
+    k, n = words.shape[0], 8 * words.shape[1]
+    size = four_bit.group_size(settings, k)
+    scales = layer.take_scales("scales", [ceil_div(k, size), n])
+    # AutoRound and GPTQModel say "zero_point": false of a symmetric layer, and store its zero points all the same.
+    has_zero_points = settings.flag("zero_point", default=True)
+    if not has_zero_points and "qzeros" not in layer.parts:
+        settings.refuse("zero_point", "true")
+    zero_points = _by_row(layer.take("qzeros", [torch.int32], [ceil_div(k, size), n // 8]))
+    if not has_zero_points and (zero_points != four_bit.SYMMETRIC_ZERO_POINT).any():
+        settings.refuse("zero_point", f"true, since {layer.name}.qzeros holds zero points other than 8")
+    return Decoded(four_bit.plain(join_fields(_by_row(words), 4), scales.T, zero_points, k, size))
+
+
+def _check_layout(settings: Settings) -> None:
+    for key in ("version", "format", "checkpoint_format"):
+        settings.choice(key, "gemm", default="gemm")
+    if settings.says("backend", "llm-awq"):  # every other backend names a kernel, and not a layout
+        settings.refuse("backend", "one that stores AutoAWQ's layout")
 
 
 def _by_row(words: Tensor) -> Tensor:

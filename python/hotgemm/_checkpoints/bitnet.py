@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._quantized.plain import Header, Plain, join_fields
+from .._quantized.fields import join_fields
+from .._quantized.plain import Header, Plain
 from .layer import FLOATS, Decoded, StoredLayer
 from .settings import Settings
 
@@ -16,17 +17,15 @@ class Reader:
             settings.choice("linear_class", "bitlinear", "autobitlinear", default="bitlinear") == "bitlinear"
         )
         settings.choice("quantization_mode", "offline", default="offline")
-        self._norm_eps = settings.number("rms_norm_eps", default=1e-6) if settings.flag("use_rms_norm") else None
+        self._norm_eps = (
+            settings.number("rms_norm_eps", default=1e-6, least=0) if settings.flag("use_rms_norm") else None
+        )
 
     def decode(self, layer: StoredLayer) -> Decoded:
         values = _take_values(layer)
         n, k = values.shape
-        scales = layer.take_row_scales("weight_scale", n)
-        if self._divides:
-            scales = 1 / scales
-            if not scales.isfinite().all():
-                layer.refuse("weight_scale", "holds a zero, by which a bitlinear layer would divide")
-        plain = Plain(Header("ternary", n, k), join_fields(values, 2), scales)
+        scales = layer.take_row_scales("weight_scale", n, divides=self._divides)
+        plain = Plain(Header("ternary", n, k), codes=join_fields(values, 2), scales=scales)
         return Decoded(plain, None if self._divides else scales[:, 0], self._norm_eps)
 
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._quantized.plain import BLOCK, Plain, as_bytes, ceil_div, split_fields
+from .._quantized.fields import as_bytes, ceil_div, split_fields
+from .._quantized.formats import BLOCK
+from .._quantized.plain import Plain
 from . import eight_bit, four_bit
 from .layer import FLOATS, Decoded, StoredLayer
+from .patterns import Patterns
 from .settings import Settings
 
 _PACKED = "pack-quantized"
@@ -16,19 +19,29 @@ _FORMATS = (_PACKED, "float-quantized", "int-quantized", "naive-quantized")
 
 class Reader:
     def __init__(self, settings: Settings) -> None:
-        if settings.values.get("transform_config"):
-            settings.refuse("transform_config", "empty, since hotgemm applies no rotations")
         if settings.values.get("sparsity_config"):
             settings.section("sparsity_config").choice("format", "dense")
+        settings.choice("moe_sparsity_config", None)
         self._format = settings.choice("format", *_FORMATS, "mixed-precision")
         self._groups = settings.section("config_groups")
+        self._has_kv_cache = settings.has("kv_cache_scheme")
+        groups = [self._groups.section(name) for name in self._groups.values]
+        targets = [(target.strip(), group) for group in groups for target in group.names("targets")]
+        targets = [(target, group) for target, group in targets if group.has("weights")]  # a KV cache's has none
+        targets.sort(key=lambda pair: pair[0])  # how compressed-tensors settles a tie
+        self._by_name = dict(reversed(targets))
+        self._by_pattern = [(target[3:], group) for target, group in targets if target.startswith("re:")]
+        self._patterns = Patterns(settings, "config_groups", (pattern for pattern, _ in self._by_pattern))
 
     def decode(self, layer: StoredLayer) -> Decoded:
         group = self._group_of(layer)
-        if group.has("output_activations"):
+        is_cached = self._has_kv_cache and layer.name.endswith(("k_proj", "v_proj"))
+        if group.has("output_activations") and not is_cached:
             group.refuse("output_activations", "null")
-        stored_as = self._format if self._format in _FORMATS else group.choice("format", *_FORMATS)
+        stored_as = group.choice("format", *_FORMATS, default=self._format)
         weights = group.section("weights")
+        weights.choice(weights.first("sub_block_structure", "scale_block_structure"), None)
+        weights.choice("dynamic", False, default=False)
         if stored_as != _PACKED:
             weights.choice("num_bits", 8, default=8)
             return Decoded(_eight_bit(layer, group, is_packed=False))
@@ -41,14 +54,9 @@ class Reader:
 
     def _group_of(self, layer: StoredLayer) -> Settings:
         """The group whose target fits best: by the layer's name, then by a regular expression, then by its class."""
-        groups = [self._groups.section(name) for name in self._groups.values]
-        targets = [(target.strip(), group) for group in groups for target in group.names("targets")]
-        targets.sort(key=lambda pair: pair[0])  # how compressed-tensors settles a tie
-        fitting = [group for target, group in targets if target == layer.name]
-        for target, group in targets:
-            if target.startswith("re:") and group.matches("targets", target.removeprefix("re:"), layer.name):
-                fitting.append(group)
-        fitting += [group for target, group in targets if target == "Linear"]
+        fitting = [self._by_name[name] for name in layer.names if name in self._by_name]
+        fitting += [self._by_pattern[index][1] for index in map(self._patterns.first, layer.names) if index is not None]
+        fitting += [self._by_name["Linear"]] if "Linear" in self._by_name else []
         if not fitting:
             raise ValueError(f"hotgemm: {layer.name} is quantized, but is in none of {self._groups.prefix}*.targets")
         return fitting[0]
@@ -58,7 +66,7 @@ def _four_bit(layer: StoredLayer, weights: Settings) -> Plain:
     codes, k = _take_packed(layer, 4)
     n = len(codes)
     strategy = _strategy(weights, "group", "channel", "tensor")
-    size = four_bit.group_size(weights, "group_size", k) if strategy == "group" else k
+    size = four_bit.group_size(weights, k) if strategy == "group" else k
     groups = ceil_div(k, size)
     scales = layer.take_scales("weight_scale", [n, groups]) if groups > 1 else layer.take_row_scales("weight_scale", n)
     if weights.flag("symmetric", default=True):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._quantized.plain import BLOCK, Header, Plain, ceil_div
+from .._quantized.fields import ceil_div
+from .._quantized.formats import BLOCK, Format
+from .._quantized.plain import Header, Plain
 from .layer import StoredLayer
 
 WEIGHTS_ALONE = "This checkpoint has 8-bit weights alone. hotgemm also quantizes activations, with per-token scales."
@@ -19,14 +21,19 @@ def take_codes(layer: StoredLayer, dtype: torch.dtype) -> Tensor:
     return codes
 
 
-def with_row_scales(layer: StoredLayer, format_name: str, codes: Tensor, part: str) -> Plain:
+def with_row_scales(layer: StoredLayer, name: Format, codes: Tensor, part: str, *, divides: bool = False) -> Plain:
     n, k = codes.shape
-    return Plain(Header(format_name, n, k), codes, layer.take_row_scales(part, n))
+    return Plain(Header(name, n, k), codes=codes, scales=layer.take_row_scales(part, n, divides=divides))
 
 
-def with_block_scales(layer: StoredLayer, codes: Tensor, part: str) -> Plain:
+def with_block_scales(
+    layer: StoredLayer, codes: Tensor, part: str, *, divides: bool = False, bytes_too: bool = False
+) -> Plain:
     n, k = codes.shape
-    return Plain(Header("fp8_block", n, k), codes, layer.take_scales(part, [ceil_div(n, BLOCK), ceil_div(k, BLOCK)]))
+    down, across = ceil_div(n, BLOCK), ceil_div(k, BLOCK)
+    shape = [down, 1, across, 1] if len(layer.shape(part)) == 4 else [down, across]  # the first is ModelOpt's
+    scales = layer.take_scales(part, shape, divides=divides, bytes_too=bytes_too)
+    return Plain(Header("fp8_block", n, k), codes=codes, scales=scales.view(down, across))
 
 
 def drop_activation_scales(layer: StoredLayer) -> None:

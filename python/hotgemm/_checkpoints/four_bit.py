@@ -5,20 +5,34 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._quantized.plain import GROUP_SIZES, Header, Plain, ceil_div, join_fields, split_fields
+from .._quantized.fields import ceil_div, join_fields, split_fields
+from .._quantized.formats import Int4
+from .._quantized.plain import Header, Plain
 from .layer import StoredLayer
 from .settings import Settings
 
 SYMMETRIC_ZERO_POINT = 8
 
+_GROUP_SIZES = Int4.scales.group_sizes
 
-def group_size(settings: Settings, key: str, k: int) -> int:
+
+def check_scheme(settings: Settings) -> None:
+    """Of a layer with GPTQ's tensors or AWQ's, whichever library wrote it."""
+    settings.choice(settings.first("bits", "w_bit", "wbits"), 4)
+    settings.choice("pack_dtype", "int32", "torch.int32", default="int32")
+    settings.choice("data_type", "int", "int_sym", "int_asym", default="int")
+    settings.choice("act_bits", 16, 32, default=16)
+    settings.choice("super_bits", None)  # scales that are quantized themselves
+
+
+def group_size(settings: Settings, k: int) -> int:
     """The columns in a group, which is `k` for a whole row."""
+    key = settings.first("group_size", "q_group_size")
     size = settings.number(key)
     if size == -1 or size >= k:
         return k
-    if not (size > 0 and size % min(GROUP_SIZES) == 0):
-        settings.refuse(key, f"a multiple of {min(GROUP_SIZES)}, or -1")
+    if not (size > 0 and size % min(_GROUP_SIZES) == 0):
+        settings.refuse(key, f"a multiple of {min(_GROUP_SIZES)}, or -1")
     return int(size)
 
 
@@ -39,10 +53,13 @@ def plain(codes: Tensor, scales: Tensor, zero_points: Tensor, k: int, size: int,
         fields = split_fields(codes, 4)
         codes = join_fields(fields[:, :k] if order is None else fields.index_select(1, order), 4)
     if size == k:
-        return Plain(Header("int4", len(codes), k), codes, scales, zero_points)
+        return Plain(Header("int4", len(codes), k), codes=codes, scales=scales, zero_points=zero_points)
     # A group that is too long for the kernels becomes several with the same scale.
-    ours = max(each for each in GROUP_SIZES if size % each == 0)
+    ours = max(each for each in _GROUP_SIZES if size % each == 0)
     scales, zero_points = (
         each.repeat_interleave(size // ours, 1)[:, : ceil_div(k, ours)] for each in (scales, zero_points)
     )
-    return Plain(Header("int4", len(codes), k, ours, order is not None), codes, scales, zero_points, order)
+    header = Header("int4", len(codes), k, ours, order is not None)
+    return Plain(
+        header, codes=codes, scales=scales, zero_points=zero_points, **({} if order is None else {"order": order})
+    )

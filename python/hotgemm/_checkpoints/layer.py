@@ -36,35 +36,59 @@ class StoredLayer:
     shards: Shards
     device: torch.device
     note: Callable[[str], None]
+    name_in_model: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """What the settings may call it. Writers use the model's name, which transformers may change when it saves."""
+        return [self.name] if self.name_in_model in (None, self.name) else [self.name, str(self.name_in_model)]
+
+    def shape(self, part: str) -> list[int]:
+        if part not in self.parts:
+            self.refuse(part, "is missing")
+        return self.shards.shape(key_of(self.name, part))
 
     def refuse(self, part: str, problem: str) -> NoReturn:
-        raise ValueError(f"hotgemm: the checkpoint's tensor {self.name}.{part} {problem}")
+        raise ValueError(f"hotgemm: the checkpoint's tensor {key_of(self.name, part)} {problem}")
 
-    def take(self, part: str, dtypes: Collection[torch.dtype], shape: Sequence[int | None] | None = None) -> Tensor:
-        """None in `shape` stands for any size but 0."""
+    def take(
+        self, part: str, dtypes: Collection[torch.dtype] = (), shape: Sequence[int | None] | None = None
+    ) -> Tensor:
+        """With no `dtypes`, any will do. None in `shape` stands for any size but 0."""
         if part not in self.parts:
             self.refuse(part, "is missing")
         self.parts.remove(part)
-        tensor = self.shards.read(f"{self.name}.{part}", self.device)
-        if tensor.dtype not in dtypes:
+        tensor = self.shards.read(key_of(self.name, part), self.device)
+        if dtypes and tensor.dtype not in dtypes:
             self.refuse(part, f"must be {' or '.join(map(str, dtypes))}, but is {tensor.dtype}")
         if shape is not None and not _fits(tensor.shape, shape):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             self.refuse(part, f"must have shape [{wanted}] by the layer's settings, but has {list(tensor.shape)}")
         return tensor
 
-    def take_scales(self, part: str, shape: Sequence[int] | None = None) -> Tensor:
-        scales = self.take(part, (*FLOATS, torch.float8_e8m0fnu), shape).float()
+    def take_scales(
+        self, part: str, shape: Sequence[int] | None = None, *, divides: bool = False, bytes_too: bool = False
+    ) -> Tensor:
+        """Factors in fp32, also where the stored scales are divisors. With `bytes_too`, uint8 is read as E8M0."""
+        stored = self.take(part, (*FLOATS, torch.float8_e8m0fnu, *([torch.uint8] if bytes_too else [])), shape)
+        scales = (stored.view(torch.float8_e8m0fnu) if stored.dtype is torch.uint8 else stored).float()
         if not scales.isfinite().all():
             self.refuse(part, "holds a NaN or an infinity")
+        if divides and not (scales := 1 / scales).isfinite().all():
+            self.refuse(part, "holds a zero, by which the layer would divide")
         return scales
 
-    def take_row_scales(self, part: str, n: int) -> Tensor:
+    def take_row_scales(self, part: str, n: int, *, divides: bool = False) -> Tensor:
         """`[n, 1]`, from one scale for the tensor or one for each row."""
-        scales = self.take_scales(part)
+        scales = self.take_scales(part, divides=divides)
         if scales.shape not in [(), (1,), (1, 1), (n,), (n, 1)]:
             self.refuse(part, f"must hold one scale, or one for each of {n} rows, but has shape {list(scales.shape)}")
         return scales.reshape(-1, 1).expand(n, 1)
+
+
+def key_of(layer: str, part: str) -> str:
+    """A file that holds a single layer may give it no name."""
+    return f"{layer}.{part}" if layer else part
 
 
 def _fits(shape: torch.Size, wanted: Sequence[int | None]) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import torch
-
 from .._quantized import state
+from .._quantized.formats import FORMATS
+from .._quantized.plain import Header
 from .layer import Decoded, StoredLayer
 from .settings import Settings
 
@@ -12,19 +12,24 @@ METHOD = "hotgemm"
 
 # The name in a layer of each tensor of the plain form. The header stands where the matrix was, because transformers
 # ignores a quant_method that it does not know and fills missing weights at random, but raises over a wrong shape.
-PARTS = {"header": "weight"} | {name: f"weight_{name}" for name in ("codes", "scales", "zero_points", "order")}
-
-_DTYPES = (torch.int64, torch.int32, torch.uint8, torch.float32)
+PARTS = {"header": "weight"} | {
+    array: f"weight_{array}" for name in FORMATS for array in Header(name, 1, 1, reordered=True).arrays()
+}
 
 
 class Reader:
     def __init__(self, settings: Settings) -> None:
-        self._norm_eps = settings.number("rms_norm_eps") if settings.has("rms_norm_eps") else None
+        self._norm_eps = settings.number("rms_norm_eps", least=0) if settings.has("rms_norm_eps") else None
 
     def decode(self, layer: StoredLayer) -> Decoded:
-        saved = {name: layer.take(part, _DTYPES) for name, part in PARTS.items() if part in layer.parts}
+        saved = {name: layer.take(part) for name, part in PARTS.items() if part in layer.parts}
         try:
             plain, _ = state.read(saved)
         except ValueError as error:
             layer.refuse("weight", f"and those named after it are no quantized weight: {error}")
+        traits = plain.header.traits
+        if not traits.scales.decode(plain.arrays()).isfinite().all():
+            layer.refuse(PARTS["scales"], "holds a NaN or an infinity")
+        if (nan := traits.encoding.nan) is not None and (plain.codes & nan == nan).any():
+            layer.refuse(PARTS["codes"], "holds a NaN")
         return Decoded(plain, norm_eps=self._norm_eps if layer.parts - {"bias"} else None)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import re
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,13 +22,22 @@ class Settings:
 
     values: Mapping[str, Any]
     prefix: str  # of its keys in messages
+    prefixes: Mapping[str, str] = field(default_factory=dict)  # of the keys that come from another object
 
     def refuse(self, key: str, expected: str) -> NoReturn:
         found = json.dumps(self.values[key])[:200] if self.has(key) else "missing"
-        raise ValueError(f"hotgemm: {self.prefix}{key} must be {expected}, but is {found}")
+        raise ValueError(f"hotgemm: {self.prefixes.get(key, self.prefix)}{key} must be {expected}, but is {found}")
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
+
+    def says(self, key: str, value: object) -> bool:
+        return _spelling(self.values.get(key)) == _spelling(value)
+
+    def under(self, other: Settings) -> Settings:
+        """These settings, except where `other` has its own."""
+        given = {key: value for key, value in other.values.items() if value is not None}
+        return Settings({**self.values, **given}, self.prefix, {**self.prefixes, **dict.fromkeys(given, other.prefix)})
 
     def first(self, *keys: str) -> str:
         """Of several spellings of a key, the first that is present."""
@@ -44,11 +53,14 @@ class Settings:
     def flag(self, key: str, *, default: bool = False) -> bool:
         return bool(self.choice(key, True, False, default=default))
 
-    def number(self, key: str, *, default: float | None = None) -> float:
+    def number(self, key: str, *, default: float | None = None, least: float = -math.inf) -> float:
         try:
-            return float(_spelling(self.values[key] if self.has(key) else default))
+            number = float(_spelling(self.values[key] if self.has(key) else default))
         except ValueError:
-            self.refuse(key, "a number")
+            number = math.nan
+        if not math.isfinite(number) or number < least:
+            self.refuse(key, "a number" if least == -math.inf else f"a number from {least} up")
+        return number
 
     def section(self, key: str) -> Settings:
         values = self.values[key] if self.has(key) else {}
@@ -62,13 +74,6 @@ class Settings:
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             self.refuse(key, "a list of strings")
         return names
-
-    def matches(self, key: str, pattern: str, layer: str) -> bool:
-        """Whether a regular expression from under `key` matches the start of a layer's name."""
-        try:
-            return re.match(pattern, layer) is not None
-        except re.error as error:
-            self.refuse(key, f"made of regular expressions ({pattern!r}: {error})")
 
 
 def of_model(folder: Path) -> Settings:
@@ -90,17 +95,15 @@ def of_quantization(model: Settings, folder: Path) -> Settings | None:
 
 def _merged(newer: Settings, older: Settings) -> Settings:
     """Some exporters say which version of GPTQ they wrote in the older file alone."""
-    if newer.has("quant_method") and _spelling(newer.values["quant_method"]) != _spelling(older.values["quant_method"]):
+    if newer.has("quant_method") and not newer.says("quant_method", older.values["quant_method"]):
         return newer
     for spellings in _LAYOUT_KEYS:
         key, old_key = newer.first(*spellings), older.first(*spellings)
-        if newer.has(key) and older.has(old_key) and _spelling(newer.values[key]) != _spelling(older.values[old_key]):
+        if newer.has(key) and older.has(old_key) and not newer.says(key, older.values[old_key]):
             older.refuse(old_key, f"{json.dumps(newer.values[key])} like {newer.prefix}{key}")
-    given = {key: value for key, value in newer.values.items() if value is not None}
-    return Settings({**older.values, **given}, newer.prefix)
+    return Settings(older.values, newer.prefix, dict.fromkeys(older.values, older.prefix)).under(newer)
 
 
 def _spelling(value: object) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_spelling, value))
-    return str(value).strip().lower().replace("_", "-").removesuffix(".0")
+    items = value if isinstance(value, list) else [value]
+    return ",".join(str(item).strip().lower().replace("_", "-").removesuffix(".0") for item in items)

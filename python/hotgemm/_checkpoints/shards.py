@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from torch import Tensor
 from .. import _json_files
 from .settings import Settings
 
+_INDEX = "model.safetensors.index.json"
+_INDEX_NAMES = "*.safetensors.index*.json"
 _SHARD_NAME = re.compile(r"-\d+-of-\d+\.safetensors$")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -20,15 +23,19 @@ _LFS_POINTER = b"version https://git-lfs"
 class Shards:
     def __init__(self, path: Path) -> None:
         """`path` is a folder or any file in it. A safetensors file that is no shard is read by itself."""
-        if path.suffix != ".safetensors" or _SHARD_NAME.search(path.name):
-            path = _entry_of(path if path.is_dir() else path.parent)
+        self.entry = path = _entry_for(path)
         listed = {} if path.suffix == ".safetensors" else _read_index(path)
         files = {file: _open(file) for file in sorted(set(listed.values())) or [path]}
         contents = {file: set(handle.keys()) for file, handle in files.items()}
         for name, file in listed.items():
             if name not in contents[file]:
                 raise ValueError(f"hotgemm: {file} lacks the tensor {name}, which {path.name} puts there")
-        homes = {name: file for file, names in contents.items() for name in sorted(names)} | listed
+        homes: dict[str, Path] = {}
+        for file, names in contents.items():
+            for name in sorted(names):
+                if name in homes and name not in listed:
+                    raise ValueError(f"hotgemm: {homes[name]} and {file} both hold {name}, which {path.name} omits")
+                homes[name] = listed.get(name, file)
         self._handles = {name: files[file] for name, file in homes.items()}
         self.names = list(homes)
 
@@ -36,21 +43,42 @@ class Shards:
         """As the file spells it, such as "F8_E4M3"."""
         return str(self._handles[name].get_slice(name).get_dtype())
 
+    def shape(self, name: str) -> list[int]:
+        return list(self._handles[name].get_slice(name).get_shape())
+
     def nbytes(self, name: str) -> int:
         bits = re.search(r"\d+", self.stored_dtype(name))
-        return int(math.prod(self._handles[name].get_slice(name).get_shape())) * (int(bits[0]) if bits else 8) // 8
+        return math.prod(self.shape(name)) * (int(bits[0]) if bits else 8) // 8
 
     def read(self, name: str, device: torch.device) -> Tensor:
-        tensor: Tensor = self._handles[name].get_tensor(name)
-        return tensor.to(device)
+        """A copy, since safetensors gives a view of the mapped file."""
+        import safetensors
+
+        try:
+            tensor: Tensor = self._handles[name].get_tensor(name)
+        except (safetensors.SafetensorError, RuntimeError) as error:
+            raise ValueError(f"hotgemm: the checkpoint's tensor {name} cannot be read: {error}") from None
+        return tensor.to(device, copy=True)
+
+
+def _entry_for(path: Path) -> Path:
+    """The file that lists the tensors: an index, or the only file of them."""
+    if path.is_dir():
+        return _entry_of(path)
+    if _SHARD_NAME.search(path.name):
+        for index in sorted(path.parent.glob(_INDEX_NAMES)):
+            if not index.name.startswith(".") and path in _read_index(index).values():
+                return index
+        raise FileNotFoundError(f"hotgemm: {path} is a shard, but {_INDEX} is missing or does not list it")
+    return path if path.suffix == ".safetensors" or path.match(_INDEX_NAMES) else _entry_of(path.parent)
 
 
 def _entry_of(folder: Path) -> Path:
     """The folder's only file of tensors, or its index. The usual names come first, as in transformers."""
-    for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"):
+    for pattern in ("model.safetensors", _INDEX, _INDEX_NAMES, "*.safetensors"):
         found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
         if found and _SHARD_NAME.search(found[0].name):
-            raise FileNotFoundError(f"hotgemm: {found[0]} is a shard, but model.safetensors.index.json is missing")
+            raise FileNotFoundError(f"hotgemm: {found[0]} is a shard, but {_INDEX} is missing")
         if len(found) > 1:
             raise ValueError(f"hotgemm: {folder} holds {', '.join(path.name for path in found)}: name one of them")
         if found:
@@ -63,16 +91,17 @@ def _read_index(path: Path) -> dict[str, Path]:
     weight_map = index.section("weight_map")
     if not weight_map.values:
         index.refuse("weight_map", "the file of each tensor")
-    for name, file in weight_map.values.items():
-        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+    files = {name: Path(file.strip()) for name, file in weight_map.values.items() if isinstance(file, str)}
+    for name in weight_map.values:
+        if name not in files or files[name].is_absolute() or ".." in files[name].parts or not files[name].name:
             weight_map.refuse(name, "a file in the same folder")
-    return {name: path.parent / file.strip() for name, file in weight_map.values.items()}
+    return {name: path.parent / file for name, file in files.items()}
 
 
 def _open(path: Path) -> Any:
     import safetensors  # here, so that importing hotgemm stays quick
 
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises for a name that is too long)
         raise FileNotFoundError(f"hotgemm: the checkpoint's file {path} is missing")
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

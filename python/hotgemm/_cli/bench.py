@@ -14,6 +14,7 @@ import hotgemm
 from .._bench import contenders, plot, report, spelling, workloads
 from .._bench.case import Case
 from .._bench.measure import PROTOCOLS, Run
+from .._quantized.formats import FORMATS
 from . import explain, generate, machine, output
 
 Words = list[str] | None
@@ -22,7 +23,7 @@ _SOURCES_HELP = (
     "Weight shapes (4096x14336 is NxK, 16x4096x14336 is MxNxK), a model's folder or config.json, "
     "or a FlashInfer trace folder. Default: Llama-3.1-8B."
 )
-_FORMATS_HELP = "The weight: dense (the default), int4, ternary, int8, fp8, fp8_block; or all of the last five."
+_FORMATS_HELP = f"The weight: dense (the default), {', '.join(FORMATS)}; or all, for every format but dense."
 _WHOLE_GRAPH_HELP = "With --generate: compile all layers as one graph, which takes far longer."
 _INTERRUPTED = 130
 

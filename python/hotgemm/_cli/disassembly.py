@@ -8,9 +8,10 @@ import subprocess
 import sys
 
 from .. import _libraries
+from .._quantized.formats import FORMATS
 
 # In the order of hotgemm::Format, since a mangled name holds the number.
-_FORMATS = ("f16", "bf16", "tf32", "f32", "int4f16", "int4bf16", "ternary", "int8", "fp8", "fp8block")
+_FORMATS = ("f16", "bf16", "tf32", "f32", *(name for each in FORMATS.values() for name in each.kernel_names))
 
 
 def symbol(kernel: str) -> str:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from .. import _routing
 from .._quantized import weight as quantized
-from .._quantized.plain import FORMAT_CODES, Format, Header
+from .._quantized.formats import FORMATS, Format
+from .._quantized.plain import Header
 from . import devices, families, fusion, writes
 from .layers import HotgemmLinear, QuantizedLinear
 from .report import Report
@@ -84,8 +85,8 @@ def restore(model: nn.Module) -> Report:
 
 
 def check_format(quantize: object) -> None:
-    if quantize is not None and (not isinstance(quantize, str) or quantize not in FORMAT_CODES):
-        raise ValueError(f"hotgemm: quantize must be None or one of {', '.join(FORMAT_CODES)}, but is {quantize!r}")
+    if quantize is not None and (not isinstance(quantize, str) or quantize not in FORMATS):
+        raise ValueError(f"hotgemm: quantize must be None or one of {', '.join(FORMATS)}, but is {quantize!r}")
 
 
 def _check_model(model: object) -> None:

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from .._checkpoints import settings
-from .._quantized.plain import Format
+from .._checkpoints.checkpoint import reader_for
+from .._checkpoints.shards import Shards
+from .._quantized.formats import Format
 from .accelerate import accelerate, check_format
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
@@ -28,46 +31,73 @@ def from_pretrained(name_or_path: str | os.PathLike[str], *, quantize: Format | 
         import transformers
     except ImportError:
         raise ImportError("hotgemm.from_pretrained needs transformers: pip install 'hotgemm[transformers]'") from None
-    from .quantizer import HotgemmConfig
+    from .quantizer import HotgemmConfig, wrong_shape
 
     name = os.path.expanduser(name_or_path)  # noqa: PTH111  (a Path would drop the ./ that tells it from a hub name)
     hub = {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
+    folder = _folder(name, hub)
+    quantization = settings.of_quantization(settings.of_model(folder), folder)
     config, arguments = _config(name, hub, arguments)
-    if is_quantized := _is_quantized(name, hub):
+    if quantization is not None:
+        reader_for(quantization)  # refuses a method before any tensor is downloaded
         for holder in (config, config.get_text_config(decoder=True)):
             for key in _CONFIG_KEYS:
                 vars(holder).pop(key, None)
         config.quantization_config = HotgemmConfig().to_dict()
+    if Path(name).is_dir():
+        _check_files(folder, config, arguments)
 
     named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     is_remote = arguments.get("trust_remote_code") and getattr(config, "auto_map", None)
     model_class: Any = transformers.AutoModelForCausalLM if named is None or is_remote else named
-    model, loading = model_class.from_pretrained(name, config=config, **arguments | {"output_loading_info": True})
-    if is_quantized and loading["missing_keys"]:  # transformers has filled them at random
+    reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, loading = model_class.from_pretrained(name, config=config, **arguments | reporting)
+    # transformers has filled all of these at random.
+    if loading["missing_keys"]:
         raise ValueError(f"hotgemm: the checkpoint lacks {', '.join(sorted(loading['missing_keys'])[:5])}")
+    if loading["mismatched_keys"] and not arguments.get("ignore_mismatched_sizes"):
+        key, found, wanted = min(loading["mismatched_keys"])
+        raise wrong_shape(f"tensor {key}", wanted, found)
     accelerate(model, quantize=quantize)
     return (model, loading) if arguments.get("output_loading_info") else model
 
 
 def _config(name: str, hub: dict[str, Any], arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The configuration with the caller's changes to it, and the arguments that remain for the model."""
+    from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig, PreTrainedConfig
 
     rest = dict(arguments)
     given = rest.pop("config", name)
     if isinstance(given, PreTrainedConfig):
         return copy.deepcopy(given), rest
-    config = AutoConfig.from_pretrained(given or name, trust_remote_code=rest.get("trust_remote_code"), **hub)
+    try:
+        config = AutoConfig.from_pretrained(given or name, trust_remote_code=rest.get("trust_remote_code"), **hub)
+    except (StrictDataclassError, AttributeError, TypeError) as error:
+        raise ValueError(f"hotgemm: transformers refuses the config.json of {given or name}: {error}") from error
     for key in rest.keys() - {"dtype", "torch_dtype", "quantization_config"}:
         if hasattr(config, key):
             setattr(config, key, rest.pop(key))
     return config, rest
 
 
-def _is_quantized(name: str, hub: dict[str, Any]) -> bool:
+def _folder(name: str, hub: dict[str, Any]) -> Path:
+    """Where the files of settings are. Those of a model on the hub are downloaded."""
     from transformers.utils.hub import cached_file
 
-    for file in settings.OLDER_FILES:  # brings those that exist into the same folder
+    if Path(name).is_dir():
+        return Path(name, hub.get("subfolder") or "")
+    for file in settings.OLDER_FILES:
         cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
-    folder = Path(str(cached_file(name, "config.json", **hub))).parent
-    return settings.of_quantization(settings.of_model(folder), folder) is not None
+    return Path(str(cached_file(name, "config.json", **hub))).parent
+
+
+def _check_files(folder: Path, config: Any, arguments: dict[str, Any]) -> None:
+    """Names a damaged file before transformers meets it, and points transformers at one with an unusual name."""
+    is_chosen = arguments.get("variant") or arguments.get("gguf_file") or arguments.get("use_safetensors") is False
+    if is_chosen or getattr(config, "transformers_weights", None):
+        return
+    if any((folder / name).exists() for name in _USUAL_FILES):
+        Shards(folder)
+    elif getattr(config, "quantization_config", None):  # AutoGPTQ names its file after the bits and the group size
+        config.transformers_weights = Shards(folder).entry.name

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightTransform
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
@@ -17,7 +20,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checkpoints import native
 from .._checkpoints.checkpoint import Checkpoint
+from .._checkpoints.layer import key_of
+from . import naming
 from .layers import QuantizedLinear
+from .scaled_activation import ScaledActivation
 
 
 @register_quantization_config(native.METHOD)
@@ -47,22 +53,80 @@ class HotgemmQuantizer(HfQuantizer):
         return True
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **loading: Any) -> None:
-        self._checkpoint = checkpoint = Checkpoint(Path(loading["checkpoint_files"][0]))
-        self._places = {name: _place_of(model, name) for name in checkpoint.layers}
-        for name, place in self._places.items():
-            model.set_submodule(place, _Vacancy(model.get_submodule(place), checkpoint.nbytes(name)))
-        ours = {rf"(^|\.){re.escape(name)}\." for name in {*self._places, *self._places.values()}}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
+        self._loading: _Loading | None = _Loading(model, Checkpoint(Path(loading["checkpoint_files"][0])))
+
+    def update_weight_conversions(self, weight_conversions: list[WeightTransform], *ignored: Any) -> Any:
+        """The first hook that is shown the rules for renaming, the caller's `key_mapping` among them."""
+        if self._loading is not None:
+            self._loading.vacate(weight_conversions)
+            self.pre_quantized = False  # or transformers would leave each tensor that it renames in the file's dtype
+        return weight_conversions
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **ignored: Any) -> None:
-        for name, place in logging.tqdm(self._places.items(), desc="Loading quantized layers"):
-            vacancy = model.get_submodule(place)
-            assert isinstance(vacancy, _Vacancy)
-            model.set_submodule(place, vacancy.filled(self._checkpoint, name).eval())
-        for note in self._checkpoint.notes:
-            warnings.warn(f"hotgemm: {note}", stacklevel=2)
-        del self._checkpoint, self._places  # open files would keep the model from being copied
+        assert self._loading is not None
+        self._loading.fill()
+        self._loading, self.pre_quantized = None, True  # open files would keep the model from being copied
         mark_quantized(model)
+
+
+class _Loading:
+    """A model's quantized layers on their way from a checkpoint."""
+
+    def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+        self._model, self._checkpoint = model, checkpoint
+        self._vacancies: dict[str, _Vacancy] = {}
+        self._activations: dict[str, str] = {}
+        self._shapes: dict[str, torch.Size] = {}
+
+    def vacate(self, rules: list[WeightTransform]) -> None:
+        model, checkpoint, names = self._model, self._checkpoint, naming.Names(self._model, rules)
+        layers: dict[str, str] = {}
+        for layer in checkpoint.layers:
+            if (place := names.place_of(layer)) is not None and layers.setdefault(place, layer) != layer:
+                raise ValueError(f"hotgemm: the checkpoint's layers {layers[place]} and {layer} are both {place}")
+        for target, source in model.all_tied_weights_keys.items():  # a layer that two blocks share is stored once
+            if source.endswith(".weight") and (shared := layers.get(source.removesuffix(".weight"))):
+                layers.setdefault(target.removesuffix(".weight"), shared)
+        self._activations = {place: key for key in checkpoint.activation_scales if (place := names.activation_of(key))}
+
+        naming.untie(model, layers)
+        for place, layer in layers.items():
+            self._vacancies[place] = _Vacancy(model.get_submodule(place), layer, checkpoint.nbytes(layer))
+        for place, vacancy in self._vacancies.items():
+            model.set_submodule(place, vacancy)
+        self._shapes = {key: tensor.shape for key, tensor in model.named_parameters()}
+
+        ours = [key_of(layer, part) for layer, parts in checkpoint.layers.items() for part in parts]
+        ours += [*checkpoint.kv_cache_scales, *self._activations.values()]
+        hidden = f"^(?:{'|'.join(re.escape(names.as_reported(key)) for key in ours)})$"
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), hidden}
+
+    def fill(self) -> None:
+        model, checkpoint = self._model, self._checkpoint
+        for key, tensor in model.named_parameters():  # transformers 5.17 checks no shape for a quantizer
+            if tensor.shape != self._shapes.get(key, tensor.shape):
+                raise wrong_shape(f"tensor {key}", self._shapes[key], tensor.shape)
+        for place, key in self._activations.items():
+            self._scale_activation(place, key)
+        for place, vacancy in logging.tqdm(self._vacancies.items(), desc="Loading quantized layers"):
+            model.set_submodule(place, vacancy.filled(checkpoint, place).eval())
+        for note in checkpoint.notes:
+            warnings.warn(f"hotgemm: {note}", stacklevel=3)
+
+    def _scale_activation(self, place: str, key: str) -> None:
+        mlp = self._model.get_submodule(place.rpartition(".")[0])
+        if not (layers := [each for each in mlp.children() if isinstance(each, _Vacancy)]):
+            raise ValueError(f"hotgemm: the checkpoint's tensor {key} scales an activation beside no quantized layer")
+        scales = self._checkpoint.divisors(key, layers[-1].room.device)
+        if list(scales.shape) not in [[size] for each in layers for size in each.shape]:
+            raise wrong_shape(f"tensor {key}", layers[-1].shape[1:], scales.shape)
+        self._model.set_submodule(place, ScaledActivation(self._model.get_submodule(place), scales).eval())
+
+
+def wrong_shape(what: str, wanted: Sequence[int], found: Sequence[int]) -> ValueError:
+    return ValueError(
+        f"hotgemm: the checkpoint's {what} must have shape {list(wanted)} by config.json, but has {list(found)}"
+    )
 
 
 def mark_quantized(model: nn.Module) -> None:
@@ -70,9 +134,10 @@ def mark_quantized(model: nn.Module) -> None:
     for module in model.modules():
         if not isinstance(module, PreTrainedModel):
             continue
-        if layers := [each for each in module.modules() if isinstance(each, QuantizedLinear)]:
-            eps = next((each.rms_norm.eps for each in layers if each.rms_norm is not None), None)
+        if layers := {name: each for name, each in module.named_modules() if isinstance(each, QuantizedLinear)}:
+            eps = next((each.rms_norm.eps for each in layers.values() if each.rms_norm is not None), None)
             module.config.quantization_config = HotgemmConfig(eps)
+            naming.keep_whole_when_saved(module, layers)
 
 
 class _Vacancy(nn.Module):
@@ -80,22 +145,23 @@ class _Vacancy(nn.Module):
 
     room: torch.Tensor
 
-    def __init__(self, layer: Any, nbytes: int) -> None:
+    def __init__(self, layer: Any, name: str, nbytes: int) -> None:
         super().__init__()
-        self.shape, self.has_bias, self.dtype = list(layer.weight.shape), layer.bias is not None, layer.weight.dtype
+        self.name, self.has_bias, self.dtype = name, layer.bias is not None, layer.weight.dtype
+        self.shape = list(layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape)
+        self.out_features, self.in_features = self.shape
+        # Some models initialize these from the parent module. They are on the meta device, and are no parameters.
+        self.weight, self.bias = layer.weight.detach(), layer.bias.detach() if self.has_bias else None
         self.register_buffer("room", torch.empty(nbytes, dtype=torch.uint8, device="meta"), persistent=False)
 
-    def filled(self, checkpoint: Checkpoint, name: str) -> QuantizedLinear:
-        device = self.room.device
+    def filled(self, checkpoint: Checkpoint, place: str) -> QuantizedLinear:
+        name, device = self.name, self.room.device
         if getattr(getattr(self, "_hf_hook", None), "offload", False):
             raise ValueError(f"hotgemm: quantized layers cannot be offloaded, but the device_map offloads {name}")
         del self.room
-        weight, bias, norm = checkpoint.layer(name, device)
+        weight, bias, norm = checkpoint.layer(name, device, place)
         if list(weight.shape) != self.shape:
-            raise ValueError(
-                f"hotgemm: the checkpoint's layer {name} must have shape {self.shape} by config.json, "
-                f"but has {list(weight.shape)}"
-            )
+            raise wrong_shape(f"layer {name}", self.shape, weight.shape)
         if bias is None and self.has_bias:
             raise ValueError(f"hotgemm: the checkpoint's tensor {name}.bias is missing")
         dense = nn.Linear(self.shape[1], self.shape[0], bias=False, device="meta")
@@ -106,15 +172,3 @@ class _Vacancy(nn.Module):
             layer.rms_norm = nn.RMSNorm(self.shape[1], eps=norm[1], device="meta")
             layer.rms_norm.weight = nn.Parameter(norm[0].to(self.dtype))
         return layer
-
-
-def _place_of(model: PreTrainedModel, name: str) -> str:
-    """The name in the model of a checkpoint's layer. One of the two may have been saved without its head."""
-    prefix = f"{model.base_model_prefix}."
-    for place in (name, prefix + name, name.removeprefix(prefix)):
-        try:
-            if isinstance(model.get_submodule(place), nn.Linear):
-                return place
-        except AttributeError:  # noqa: PERF203
-            continue
-    raise ValueError(f"hotgemm: the checkpoint's quantized layer {name} is no nn.Linear of {type(model).__name__}")

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-Format = Literal["int4", "ternary", "int8", "fp8", "fp8_block"]
-
-FORMAT_CODES = {"int4": 1, "ternary": 2, "int8": 3, "fp8": 4, "fp8_block": 5}  # as in the C API
-GROUP_SIZES = (32, 64, 128)
-BLOCK = 128
-LARGEST_ZERO_POINT = 31
+from .fields import ceil_div, split_fields
+from .formats import FORMATS, ArraySpecs, WeightFormat
 
 _LONGEST_INTEGER_ROW = 2**17  # beyond it, a sum could overflow int32
+_OPERATOR_ARRAYS = ("codes", "scales", "zero_points", "order")  # any others of a format follow these
 
 
 @dataclass(frozen=True)
 class Header:
-    """All that is known of a weight without its arrays. A `group_size` of 0 means a whole row."""
+    """All that is known of a weight without its arrays. A `group_size` of 0 means that the weight chose none."""
 
     format: str
     n: int
@@ -30,53 +25,51 @@ class Header:
     reordered: bool = False
 
     @property
+    def traits(self) -> WeightFormat:
+        return FORMATS[self.format]
+
+    @property
     def bits(self) -> int:
-        return {"int4": 4, "ternary": 2}.get(self.format, 8)
+        return self.traits.encoding.bits
 
     @property
     def group(self) -> tuple[int, int]:
         """The rows and columns that share a scale."""
-        return (BLOCK, BLOCK) if self.format == "fp8_block" else (1, self.group_size or self.k)
+        layout = self.traits.scales
+        return layout.rows, layout.columns or self.group_size or self.k
 
     @property
     def for_operators(self) -> tuple[int, int, int]:
         """The `n`, `k` and `kind` of src/torch/quantized.h."""
-        return self.n, self.k, FORMAT_CODES[self.format] + 256 * self.group_size + 65536 * int(self.reordered)
+        return self.n, self.k, self.traits.code + 256 * self.group_size + 65536 * int(self.reordered)
 
-    def arrays(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    def arrays(self) -> ArraySpecs:
         """The dtype and shape of each array that such a weight has."""
-        rows, columns = self.group
-        groups = (ceil_div(self.n, rows), ceil_div(self.k, columns))
-        arrays: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
+        return {
             "codes": (torch.uint8, (self.n, ceil_div(self.k * self.bits, 8))),
-            "scales": (torch.float32, groups),
+            **self.traits.scales.arrays(self.n, ceil_div(self.k, self.group[1])),
+            **({"order": (torch.int32, (self.k,))} if self.reordered else {}),
         }
-        if self.format == "int4":
-            arrays["zero_points"] = (torch.uint8, groups)
-        if self.reordered:
-            arrays["order"] = (torch.int32, (self.k,))
-        return arrays
 
     def check(self) -> None:
+        x, sizes = self.traits.x, self.traits.scales.group_sizes
         if self.n < 0 or self.k < 1:
             raise ValueError(f"a quantized weight must have a column at least, but its shape is {[self.n, self.k]}")
-        if self.format in ("int8", "ternary") and self.k > _LONGEST_INTEGER_ROW:
+        if x is not None and x.encoding.is_integer and self.k > _LONGEST_INTEGER_ROW:
             raise ValueError(f"{self.format} takes at most {_LONGEST_INTEGER_ROW} columns, but the weight has {self.k}")
-        if self.format != "int4" and (self.group_size or self.reordered):
-            raise ValueError(f"only int4 has a group size or an order, but this weight is {self.format}")
-        if self.group_size not in (0, *GROUP_SIZES):
-            raise ValueError(f"the group size must be 32, 64, 128 or a whole row, but is {self.group_size}")
+        if not sizes and (self.group_size or self.reordered):
+            raise ValueError(f"only {grouped_formats()} has a group size or an order, but this weight is {self.format}")
+        if self.group_size not in (0, *sizes):
+            choices = ", ".join(map(str, sizes))
+            raise ValueError(f"the group size must be {choices} or a whole row, but is {self.group_size}")
 
 
-@dataclass(frozen=True)
 class Plain:
-    """The weight in row i and column `order[j]` is `(code(i, j) - zero point) * scale`."""
+    """The arrays that a header lists. Row i, column `order[j]` is `(code(i, j) - zero point) * scale`."""
 
-    header: Header
-    codes: Tensor
-    scales: Tensor
-    zero_points: Tensor | None = None
-    order: Tensor | None = None
+    def __init__(self, header: Header, **arrays: Tensor) -> None:
+        self.header = header
+        self._arrays = {name: arrays[name] for name in header.arrays()}
 
     @staticmethod
     def empty(header: Header, device: torch.device) -> Plain:
@@ -86,57 +79,38 @@ class Plain:
         )
 
     @property
+    def codes(self) -> Tensor:
+        return self._arrays["codes"]
+
+    @property
     def for_operators(self) -> tuple[int | Tensor | None, ...]:
-        return *self.header.for_operators, self.codes, self.scales, self.zero_points, self.order
+        others = [array for name, array in self._arrays.items() if name not in _OPERATOR_ARRAYS]
+        return *self.header.for_operators, *[self._arrays.get(name) for name in _OPERATOR_ARRAYS], *others
 
     def arrays(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in self.header.arrays()}
+        return dict(self._arrays)
 
-    def to(self, device: torch.device) -> Plain:
-        return Plain(self.header, **{name: array.to(device).contiguous() for name, array in self.arrays().items()})
+    def to(self, device: torch.device, *, copy: bool = False) -> Plain:
+        moved = {name: array.to(device, copy=copy).contiguous() for name, array in self._arrays.items()}
+        return Plain(self.header, **moved)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        header = self.header
+        header, arrays = self.header, self._arrays
         rows, columns = header.group
 
         def spread(per_group: Tensor) -> Tensor:
             if rows > 1:
-                per_group = per_group.repeat_interleave(rows, 0)[: header.n]
-            return per_group if columns >= header.k else per_group.repeat_interleave(columns, 1)[:, : header.k]
+                per_group = per_group.repeat_interleave(rows, -2)[..., : header.n, :]
+            return per_group if columns >= header.k else per_group.repeat_interleave(columns, -1)[..., : header.k]
 
-        values = self._steps().to(torch.float64 if dtype is torch.float64 else torch.float32)
-        if self.zero_points is not None:
-            values -= spread(self.zero_points)
-        values = values.mul_(spread(self.scales)).to(dtype)
-        return values if self.order is None else torch.empty_like(values).index_copy_(1, self.order.long(), values)
-
-    def _steps(self) -> Tensor:
-        if self.header.bits == 8:
-            return self.codes.view(torch.int8 if self.header.format == "int8" else torch.float8_e4m3fn)
-        fields = split_fields(self.codes, self.header.bits)[:, : self.header.k]
-        return fields if self.header.format == "int4" else (fields ^ 2).view(torch.int8) - 2
+        fields = self.codes if header.bits == 8 else split_fields(self.codes, header.bits)[..., : header.k]
+        values = header.traits.encoding.decode(fields).to(torch.float64 if dtype is torch.float64 else torch.float32)
+        if "zero_points" in arrays:
+            values -= spread(arrays["zero_points"])
+        values = values.mul_(spread(header.traits.scales.decode(arrays))).to(dtype)
+        return torch.empty_like(values).index_copy_(-1, arrays["order"].long(), values) if header.reordered else values
 
 
-def ceil_div(value: int, divisor: int) -> int:
-    return (value + divisor - 1) // divisor
-
-
-def as_bytes(words: Tensor) -> Tensor:
-    """Each row of integers as a row of bytes, the lowest first."""
-    return words.contiguous().flatten().view(torch.uint8).view(len(words), words.shape[1] * words.element_size())
-
-
-def split_fields(words: Tensor, bits: int) -> Tensor:
-    """Each row of integers as a row of uint8 fields, the lowest bits first."""
-    octets = as_bytes(words)
-    return torch.stack([(octets >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=2).flatten(1)
-
-
-def join_fields(fields: Tensor, bits: int) -> Tensor:
-    """The reverse, into bytes. Each field gives its lowest bits, so a negative one is in two's complement."""
-    per_byte = 8 // bits
-    fields = F.pad(fields.view(torch.uint8) & (2**bits - 1), (0, -fields.shape[1] % per_byte))
-    octets = fields[:, ::per_byte].contiguous()
-    for place in range(1, per_byte):
-        octets |= fields[:, place::per_byte] << (place * bits)
-    return octets
+def grouped_formats() -> str:
+    """For messages: the formats whose weights choose a group size."""
+    return " or ".join(name for name, each in FORMATS.items() if each.scales.group_sizes)

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from .._capi import DTYPES as _DTYPE_CODES
-from .plain import FORMAT_CODES, LARGEST_ZERO_POINT, Header, Plain
+from .formats import FORMATS
+from .plain import Header, Plain
 
 VERSION = 1
 
-_FORMATS = {code: name for name, code in FORMAT_CODES.items()}
+_FORMATS = {each.code: name for name, each in FORMATS.items()}
 _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
 
 
 def write(plain: Plain, dtype: torch.dtype) -> dict[str, Tensor]:
     header = plain.header
-    numbers = [VERSION, FORMAT_CODES[header.format], header.n, header.k, header.group_size, _DTYPE_CODES[dtype]]
+    numbers = [VERSION, header.traits.code, header.n, header.k, header.group_size, _DTYPE_CODES[dtype]]
     return {"header": torch.tensor(numbers, device="cpu"), **plain.arrays()}
 
 
@@ -53,11 +54,9 @@ def _read_header(state: Mapping[str, Tensor]) -> tuple[Header, torch.dtype]:
 
 
 def _check_values(plain: Plain) -> None:
-    if plain.zero_points is not None and (plain.zero_points > LARGEST_ZERO_POINT).any():
-        raise ValueError(f"zero_points must be at most {LARGEST_ZERO_POINT}, but reach {plain.zero_points.max()}")
-    if plain.header.format == "ternary" and (plain.codes & ~(plain.codes << 1) & 0b10101010).any():
-        raise ValueError("codes must be -1, 0 or 1 for ternary, but hold a -2")
-    order = plain.order
+    arrays = plain.arrays()
+    plain.header.traits.check_values(arrays)
+    order = arrays.get("order")
     if order is not None and (order.sort().values != torch.arange(len(order), device=order.device)).any():
         raise ValueError(f"order must hold each column from 0 to {len(order) - 1} once")
 

@@ -11,7 +11,10 @@ from torch import Tensor
 
 from .. import _routing
 from . import packing, rounding, state
-from .plain import BLOCK, FORMAT_CODES, GROUP_SIZES, LARGEST_ZERO_POINT, Format, Header, Plain
+from .formats import FORMATS, Format
+from .plain import Header, Plain, grouped_formats
+
+_DEFAULT_GROUP_SIZE = 128
 
 
 class QuantizedWeight:
@@ -50,7 +53,7 @@ class QuantizedWeight:
 
     @property
     def group_size(self) -> int | None:
-        """The columns that share a scale in int4. None for a whole row, and in the other formats."""
+        """The columns that share a scale. None for a whole row, and in a format that leaves no choice."""
         return self._header.group_size or None
 
     @property
@@ -94,14 +97,15 @@ class QuantizedWeight:
         return self.to("cuda" if device is None else device)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The plain, versioned form that docs/quantization.md describes. Pickling writes the same."""
-        return state.write(self._plain(), self._dtype)
+        """The plain, versioned form that docs/quantization.md describes. It is a copy, and what pickling writes."""
+        plain = self._plain()
+        return state.write(plain.to(self.device, copy=plain is self._stored), self._dtype)
 
     def __reduce__(self) -> tuple[type[QuantizedWeight], tuple[dict[str, Tensor]]]:
         return QuantizedWeight, (self.state_dict(),)
 
     def __repr__(self) -> str:
-        groups = f", group_size={self.group_size}" if self.format == "int4" else ""
+        groups = f", group_size={self.group_size}" if self._header.traits.scales.group_sizes else ""
         return f"QuantizedWeight({self.format}, shape={list(self.shape)}{groups}, {self.dtype}, device={self.device})"
 
     def _hold(self, header: Header, stored: Tensor | Plain, dtype: torch.dtype) -> None:
@@ -123,21 +127,22 @@ class QuantizedWeight:
 torch.serialization.add_safe_globals([QuantizedWeight])
 
 
-def quantize(weight: Tensor, format: Format, *, group_size: int | None = 128) -> QuantizedWeight:  # noqa: A002
+def quantize(weight: Tensor, format: Format, *, group_size: int | None = _DEFAULT_GROUP_SIZE) -> QuantizedWeight:  # noqa: A002
     """Rounds a matrix to a low-bit format, on its own device, and waits for the result.
 
     Args:
         weight: `[N, K]`, of a floating-point dtype, with any strides.
-        format: "int4", "ternary", "int8", "fp8" or "fp8_block".
-        group_size: The columns that share a scale in int4: 32, 64, 128, or None (also -1 or K) for a whole row.
+        format: The name of a format, such as "int4" or "fp8". docs/quantization.md describes them all.
+        group_size: The columns that share a scale, in a format that leaves a choice: 32, 64, 128, or None (also -1
+            or K) for a whole row.
     """
     if not isinstance(weight, Tensor) or weight.dtype not in (*_routing.KERNEL_DTYPES, torch.float64):
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
         raise TypeError(f"hotgemm: weight must be a float16, bfloat16, float32 or float64 tensor, but is {found}")
     if weight.dim() != 2:
         raise ValueError(f"hotgemm: weight must have shape [N, K], but has shape {list(weight.shape)}")
-    if not isinstance(format, str) or format not in FORMAT_CODES:
-        raise ValueError(f"hotgemm: format must be one of {', '.join(FORMAT_CODES)}, but is {format!r}")
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ValueError(f"hotgemm: format must be one of {', '.join(FORMATS)}, but is {format!r}")
     n, k = weight.shape
     header = Header(format, n, k, _checked_group_size(group_size, format, k))
     try:
@@ -162,37 +167,41 @@ def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
         (replace(each._header, n=0), each.device) != (replace(first._header, n=0), first.device) for each in weights
     ):
         raise ValueError(f"hotgemm: weights must differ only in N to merge, column order included, but are {weights}")
-    if first.format == "fp8_block" and any(each.shape[0] % BLOCK for each in weights[:-1]):
-        raise ValueError(f"hotgemm: fp8_block weights merge only in whole blocks of {BLOCK} rows, but are {weights}")
+    rows = first._header.group[0]
+    if any(each.shape[0] % rows for each in weights[:-1]):
+        raise ValueError(
+            f"hotgemm: {first.format} weights merge only in whole blocks of {rows} rows, but are {weights}"
+        )
     parts = [each._plain().arrays() for each in weights]
     orders = [part.pop("order") for part in parts if "order" in part]
     if not all(torch.equal(order, orders[0]) for order in orders):
         raise ValueError("hotgemm: weights must have the same column order to merge, but these differ")
     arrays = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     header = replace(first._header, n=len(arrays["codes"]))
-    return from_plain(Plain(header, **arrays, order=orders[0] if orders else None), first.dtype)
+    return from_plain(Plain(header, **arrays, **({"order": orders[0]} if orders else {})), first.dtype)
 
 
 def _checked_group_size(group_size: int | None, format_name: str, k: int) -> int:
-    whole_row = group_size in (None, -1, k)
-    if format_name == "int4":
-        if group_size in GROUP_SIZES:
-            return int(group_size)
-        if not whole_row:
-            raise ValueError(f"hotgemm: group_size must be 32, 64, 128, or None for a whole row, but is {group_size!r}")
-    elif group_size != 128 and (format_name == "fp8_block" or not whole_row):
-        raise ValueError(f"hotgemm: only int4 takes a group_size, but it is {group_size!r} for {format_name}")
+    layout = FORMATS[format_name].scales
+    whole_row = layout.columns is None and group_size in (None, -1, k)
+    if group_size is not None and group_size in layout.group_sizes:
+        return int(group_size)
+    if layout.group_sizes and not whole_row:
+        choices = ", ".join(map(str, layout.group_sizes))
+        raise ValueError(f"hotgemm: group_size must be {choices}, or None for a whole row, but is {group_size!r}")
+    if not whole_row and group_size not in (_DEFAULT_GROUP_SIZE, layout.columns or _DEFAULT_GROUP_SIZE):
+        raise ValueError(
+            f"hotgemm: only {grouped_formats()} takes a group_size, but it is {group_size!r} for {format_name}"
+        )
     return 0
 
 
 def _stored_form(plain: Plain) -> Tensor | Plain:
-    plain = plain.to(plain.codes.device)
+    """It shares no memory with `plain`, whose arrays may be the caller's or lie in a mapped file."""
+    device = plain.codes.device
     if _routing.is_on_gpu(plain.codes):
-        return packing.pack(plain)
-    if plain.header.format != "int4":
-        return plain
-    # Packing gives these bits of a scale to the zero point, and a weight must be the same on every device.
-    return replace(plain, scales=(plain.scales.view(torch.int32) & ~LARGEST_ZERO_POINT).view(torch.float32))
+        return packing.pack(plain.to(device))
+    return Plain(plain.header, **plain.header.traits.as_if_packed(plain.to(device, copy=True).arrays()))
 
 
 def _holding(header: Header, stored: Tensor | Plain, dtype: torch.dtype) -> QuantizedWeight:

@@ -1,0 +1,118 @@
+"""How the names in a checkpoint and those in a model correspond, by transformers' rules for renaming and tying."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, WeightTransform, rename_source_key
+from transformers.pytorch_utils import Conv1D
+
+from .._checkpoints import native
+
+# How configs count the layers for multi-token prediction, which a checkpoint numbers on from the model's own.
+_DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+
+class Names:
+    """Of a model as transformers built it, before any layer is replaced."""
+
+    def __init__(self, model: PreTrainedModel, rules: Sequence[WeightTransform]) -> None:
+        self._model = model
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._keys = model.state_dict()
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._ignored = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
+
+    def as_reported(self, key: str) -> str:
+        """What transformers calls a tensor for which the model has no place."""
+        return str(rename_source_key(key, self._renamings, self._converters)[0])
+
+    def place_of(self, layer: str) -> str | None:
+        """The model's name for a checkpoint's linear layer. None if it is in a part that the model does not build."""
+        key, prefix = f"{layer}.weight", self._model.base_model_prefix
+        renamed, converter = rename_source_key(key, self._renamings, self._converters, prefix, self._keys)
+        if renamed not in self._keys and (same := rename_source_key(key, [], [], prefix, self._keys)[0]) in self._keys:
+            renamed, converter = same, None
+        place, model_name = renamed.removesuffix(".weight"), type(self._model).__name__
+        if renamed in self._keys and converter is not None:
+            raise ValueError(
+                f"hotgemm: the checkpoint's layer {layer} is quantized, but {model_name} stacks, joins or splits it "
+                f"into {renamed}, as models do with their experts"
+            )
+        if _is_linear(self._modules.get(place)):
+            return str(place)
+        if renamed not in self._keys and (self._is_ignored(renamed) or self._is_in_unbuilt_part(place)):
+            return None
+        raise ValueError(f"hotgemm: the checkpoint's quantized layer {layer} is no nn.Linear of {model_name}")
+
+    def activation_of(self, scales: str) -> str | None:
+        """The model's name for the activation function with these scales. None if they are anything else."""
+        renamed, prefix = self.as_reported(scales).removesuffix(".scales"), f"{self._model.base_model_prefix}."
+        for place in (renamed, prefix + renamed, renamed.removeprefix(prefix)):
+            if f"{place}.scales" in self._keys:
+                return None
+            if place in self._modules:
+                return place
+        if self._is_ignored(f"{renamed}.scales") or self._is_in_unbuilt_part(renamed):
+            return None
+        raise ValueError(f"hotgemm: the checkpoint's tensor {scales} scales no module of {type(self._model).__name__}")
+
+    def _is_ignored(self, key: str) -> bool:
+        return any(pattern.search(key) for pattern in self._ignored)
+
+    def _is_in_unbuilt_part(self, place: str) -> bool:
+        """As a draft head is. A surplus layer or projection is not: it shows that config.json is wrong."""
+        prefix = f"{self._model.base_model_prefix}."
+        missing = min(map(self._missing_path, (place, prefix + place, place.removeprefix(prefix))), key=len)
+        if missing and missing[0].isdigit():
+            config = self._model.config.get_text_config()
+            drafts = max(getattr(config, key, None) or 0 for key in _DRAFT_LAYER_KEYS)
+            return int(missing[0]) - getattr(config, "num_hidden_layers", 0) in range(drafts)
+        return len(missing) > 1
+
+    def _missing_path(self, place: str) -> list[str]:
+        """The end of a path, from the first module that the model lacks."""
+        path = place.split(".")
+        return next((path[i:] for i in range(len(path)) if ".".join(path[: i + 1]) not in self._modules), [])
+
+
+def _is_linear(module: nn.Module | None) -> bool:
+    """A subclass with a forward of its own, such as a router, computes something else. Falcon's does not."""
+    is_plain = type(module).forward is nn.Linear.forward if isinstance(module, nn.Linear) else False
+    return is_plain or isinstance(module, Conv1D) or type(module).__name__ == "FalconLinear"
+
+
+def untie(model: PreTrainedModel, places: Collection[str]) -> None:
+    """A quantized layer has a weight of its own, even if the config ties it, as it may tie lm_head to the embedding."""
+    for name, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            ours = {place.removeprefix(f"{name}.") for place in places if not name or place.startswith(f"{name}.")}
+            own = module.get_expanded_tied_weights_keys()
+            if (kept := _without(own, ours)) != own:
+                module._tied_weights_keys = kept
+            module.all_tied_weights_keys = _without(getattr(module, "all_tied_weights_keys", {}), ours)
+
+
+def _without(ties: dict[str, str], places: Collection[str]) -> dict[str, str]:
+    return dict(tie for tie in ties.items() if not any(key.rpartition(".")[0] in places for key in tie))
+
+
+def keep_whole_when_saved(model: PreTrainedModel, places: Collection[str]) -> None:
+    """`save_pretrained` undoes the rules of loading. If one would tear a quantized layer apart, none is undone."""
+    rules = getattr(model, "_weight_conversions", None)
+    rules = get_model_conversion_mapping(model, add_legacy=False) if rules is None else rules
+    if any(_tears(reverse, place) for reverse in (rule.reverse_transform() for rule in rules) for place in places):
+        vars(model)["_weight_conversions"] = []
+
+
+def _tears(rule: WeightTransform, place: str) -> bool:
+    header, matched = rule.rename_source_key(f"{place}.{native.PARTS['header']}")
+    if matched is None:
+        return False
+    codes, _ = rule.rename_source_key(f"{place}.{native.PARTS['codes']}")
+    return isinstance(rule, WeightConverter) or codes != f"{header.removesuffix('.weight')}.{native.PARTS['codes']}"
