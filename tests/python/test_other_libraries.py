@@ -351,3 +351,19 @@ def test_adapters_run_and_merge(use_dora, safe_merge, hopper):
     assert_close(model, plain)
     hotgemm.accelerate(model, quantize="int4")
     assert count_products(model) == 5
+
+
+def test_compiled_code_reads_a_weight(kernels):
+    hotgemm.accelerate(layer := nn.Linear(32, 32, device=kernels, dtype=torch.float16), quantize="int4")
+
+    def without_a_break(x):
+        x = x.to(layer.weight.device, layer.weight.dtype).view(-1, layer.weight.shape[1])
+        return layer(x), F.linear(x, layer.weight), x @ layer.weight.T, hotgemm.linear(x, layer.weight)
+
+    def with_operators(x):
+        return layer.weight @ x, x @ layer.weight, x.matmul(layer.weight), layer.weight - x, layer.weight < x
+
+    x = torch.randn(32, 32, device=kernels, dtype=torch.float16)
+    for function in (without_a_break, with_operators):
+        compiled = torch.compile(function, fullgraph=function is without_a_break, backend="aot_eager")
+        assert_same(compiled(x), function(x))

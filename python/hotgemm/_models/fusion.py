@@ -153,7 +153,7 @@ def layer_obstacle(layer: Any) -> str | None:
     if _is_watched(attention):
         return "its attention has a hook"
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
-    if hasattr(mlp, "ffn_sub_norm"):
+    if "ffn_sub_norm" in mlp._modules:
         norms += [attention.attn_sub_norm, mlp.ffn_sub_norm]
     return _obstacle(projections(layer), norms, [mlp, mlp.act_fn])
 
@@ -165,9 +165,10 @@ def head_obstacle(model: Any) -> str | None:
 
 
 def projections(layer: Any) -> list[Projection]:
-    attention, mlp = layer.self_attn, layer.mlp
-    q, k, v, o = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
-    return [q, k, v, o, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+    # Every eager call asks for these, and Module.__getattr__ takes a microsecond for each.
+    attention, mlp = layer._modules["self_attn"]._modules, layer._modules["mlp"]._modules
+    q, k, v, o = attention["q_proj"], attention["k_proj"], attention["v_proj"], attention["o_proj"]
+    return [q, k, v, o, mlp["gate_proj"], mlp["up_proj"], mlp["down_proj"]]
 
 
 def fuse(module: Any) -> None:
@@ -260,7 +261,7 @@ def _norm(module: Any) -> Norm:
 
 
 def _sub_norm(module: nn.Module, name: str) -> Norm | None:
-    return _norm(getattr(module, name)) if hasattr(module, name) else None
+    return _norm(getattr(module, name)) if name in module._modules else None
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -85,6 +85,8 @@ class LayerWeight(QuantizedWeight):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling() and function in (Tensor.matmul, Tensor.__getitem__):
+            torch._dynamo.graph_break()  # Dynamo hands over `weight @ x` and `weight[x]` with the operands swapped
         kwargs = kwargs or {}
         written = [kwargs.get("out")]
         if _is_in_place(function.__name__):

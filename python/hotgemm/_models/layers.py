@@ -46,7 +46,7 @@ class HotgemmLinear(_Layer):
         return linear(input, weight, self.bias, constant_weight=not may_change and self.is_constant(weight))
 
     def runs_our_kernels(self) -> bool:
-        return _runs_our_kernels(self.weight)
+        return _runs_our_kernels(self._parameters.get("weight"))
 
     def fused(self, x: Tensor, *, rms_norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         weight = self.weight
@@ -119,7 +119,7 @@ class QuantizedLinear(_Layer):
         return self.weight.dequantize()
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
-        if input.device != self.stored.device and input.device == self.get_buffer(_BYTES + "codes").device:
+        if input.device != self.stored._any_tensor().device and input.device == self.get_buffer(_BYTES + "codes").device:
             self.hold(self.weight.to(input.device))  # a device map or FSDP has moved the buffers, without `to`
         stored, is_merged = self.stored, self.is_merged
         if is_merged and (input.is_nested or _is_being_measured(input)):
@@ -247,5 +247,5 @@ def _is_being_measured(x: Tensor) -> bool:
     return writes.has_global_hooks() and not torch.compiler.is_compiling() and not devices.is_capturing(x.device)
 
 
-def _runs_our_kernels(weight: Tensor) -> bool:
+def _runs_our_kernels(weight: Tensor | None) -> bool:
     return type(weight) is nn.Parameter and devices.is_faster_for(weight)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _libraries
 
@@ -22,14 +23,15 @@ OPERATORS = torch.ops.hotgemm
 
 quantize: Callable[..., None] = OPERATORS.quantize.default
 unpack: Callable[..., None] = OPERATORS.unpack.default
-
-_linear: Callable[..., Tensor] = OPERATORS.linear.default
-_linear_out: Callable[..., None] = OPERATORS.linear_out.default
-_quantized_linear: Callable[..., Tensor] = OPERATORS.quantized_linear.default
-_quantized_linear_out: Callable[..., None] = OPERATORS.quantized_linear_out.default
-_matmul: Callable[..., Tensor] = OPERATORS.matmul.default
-_matmul_out: Callable[..., None] = OPERATORS.matmul_out.default
 _pack: Callable[..., Tensor] = OPERATORS.pack.default
+
+# An overload's __call__ only passes its arguments on to _op, at a tenth of a call's host time. Dynamo needs the former.
+_linear: Any = OPERATORS.linear.default
+_linear_out: Any = OPERATORS.linear_out.default
+_quantized_linear: Any = OPERATORS.quantized_linear.default
+_quantized_linear_out: Any = OPERATORS.quantized_linear_out.default
+_matmul: Any = OPERATORS.matmul.default
+_matmul_out: Any = OPERATORS.matmul_out.default
 
 
 def linear(out: Tensor | None, x: Tensor, weight: Weight, flags: int, rest: tuple[Any, ...]) -> Tensor:
@@ -42,8 +44,9 @@ def linear(out: Tensor | None, x: Tensor, weight: Weight, flags: int, rest: tupl
         raise RuntimeError(f"hotgemm: weight must be on {x.device} like x, but is on {weight.device}")
     try:
         if out is None:
-            return returning(*arguments)
-        writing(out, *arguments)
+            result: Tensor = (returning if is_dynamo_compiling() else returning._op)(*arguments)
+            return result
+        (writing if is_dynamo_compiling() else writing._op)(out, *arguments)
     except RuntimeError as error:
         _raise_if_out_of_memory(error)
         raise
@@ -53,8 +56,9 @@ def linear(out: Tensor | None, x: Tensor, weight: Weight, flags: int, rest: tupl
 def matmul(out: Tensor | None, a: Tensor, b: Tensor, flags: int, alpha: float, beta: float) -> Tensor:
     try:
         if out is None:
-            return _matmul(a, b, flags, alpha)
-        _matmul_out(out, a, b, flags, alpha, beta)
+            result: Tensor = (_matmul if is_dynamo_compiling() else _matmul._op)(a, b, flags, alpha)
+            return result
+        (_matmul_out if is_dynamo_compiling() else _matmul_out._op)(out, a, b, flags, alpha, beta)
     except RuntimeError as error:
         _raise_if_out_of_memory(error)
         raise
