@@ -1,12 +1,13 @@
 """Matrix multiplication for LLM inference on NVIDIA GPUs."""
 
-from . import _capi, compat
+from . import compat
 from ._checkpoints.checkpoint import load_checkpoint
 from ._explain import explain
 from ._linear import linear
 from ._matmul import matmul
 from ._models.accelerate import accelerate, restore
 from ._models.pretrained import from_pretrained
+from ._ops import capi as _capi
 from ._options import options
 from ._quantized.weight import QuantizedWeight, quantize
 

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 import hotgemm
-from hotgemm import _capi, _cli
+from hotgemm import _cli
 from hotgemm._bench import measure
 from hotgemm._cli import disassembly, machine
+from hotgemm._ops import capi
 
 
 @pytest.fixture
@@ -169,7 +170,7 @@ class TestCode:
         return show
 
     def test_every_kernel_has_a_symbol_of_its_own(self):
-        kernels = _capi.build_info()["kernels"]
+        kernels = capi.build_info()["kernels"]
         assert len({disassembly.symbol(kernel) for kernel in kernels}) == len(kernels)
 
     def test_sass_is_the_chosen_kernels_alone(self, code):
@@ -178,7 +179,7 @@ class TestCode:
         assert re.search(r"HGMMA\.\w+\.F32\.BF16", text)
 
     def test_ptx_is_the_chosen_kernels_alone_and_whole(self, code):
-        if "compute_80" not in _capi.build_info()["architectures"]:
+        if "compute_80" not in capi.build_info()["architectures"]:
             pytest.skip("this build has no PTX")
         text = code(4096, 4096, 4096, "--card", "A100", "--dtype", "tf32", "--ptx")
         assert text.count(".entry") == text.count(".target") > 0

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import hotgemm
-from hotgemm import _capi
+from hotgemm._ops import capi
 
 
 def meta(*shape, dtype=torch.float16):
@@ -13,15 +13,15 @@ def test_a_named_card_needs_no_gpu():
     few, many = (hotgemm.explain(meta(m, 14336), meta(4096, 14336), card="H100") for m in (1, 8192))
     assert few["family"] in ("direct", "swapped")
     assert many["family"] == "wide"
-    assert {few["kernel"], many["kernel"]} <= set(_capi.build_info()["kernels"])
+    assert {few["kernel"], many["kernel"]} <= set(capi.build_info()["kernels"])
     assert few["why"]
 
 
 def test_cpu_and_meta_tensors_get_the_same_plan_as_from_the_c_api():
     x, weight = torch.empty(8, 512, dtype=torch.float16), torch.empty(256, 512, dtype=torch.float16)
-    problem = _capi.problem(x.to("meta"), weight.to("meta"), activation="swiglu")
-    expected = _capi.explain(problem, card="H100")
-    assert _capi.list_plans(problem, card="H100")[0]["plan"] == expected["plan"]
+    problem = capi.problem(x.to("meta"), weight.to("meta"), activation="swiglu")
+    expected = capi.explain(problem, card="H100")
+    assert capi.list_plans(problem, card="H100")[0]["plan"] == expected["plan"]
     assert hotgemm.explain(x, weight, activation="swiglu", card="H100") == expected
     assert hotgemm.explain(x.to("meta"), weight.to("meta"), activation="swiglu", card="H100") == expected
 
@@ -60,11 +60,11 @@ def test_wrong_arguments_are_refused_as_linear_would():
 
 def test_without_a_card_the_plan_is_for_this_gpu(gpu):
     x, weight = (torch.empty(rows, 512, device=gpu, dtype=torch.float16) for rows in (8, 256))
-    assert hotgemm.explain(x, weight) == _capi.explain(_capi.problem(x, weight))
+    assert hotgemm.explain(x, weight) == capi.explain(capi.problem(x, weight))
 
 
 def test_the_c_api_runs_a_plan_of_ones_choice(gpu):
     x, weight, out = (torch.ones(shape, device=gpu, dtype=torch.float16) for shape in ((8, 512), (256, 512), (8, 256)))
-    problem = _capi.problem(x, weight, out)
-    _capi.gemm(problem, _capi.Options(plan=_capi.list_plans(problem)[-1]["plan"]))
+    problem = capi.problem(x, weight, out)
+    capi.gemm(problem, capi.Options(plan=capi.list_plans(problem)[-1]["plan"]))
     assert out.unique().tolist() == [512]

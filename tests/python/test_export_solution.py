@@ -10,7 +10,7 @@ import torch
 
 import hotgemm
 from hotgemm._cli.export_solution import export_solution
-from hotgemm._solution import selection
+from hotgemm._integrations.flashinfer_bench import selection
 
 
 def gemm(n=256, k=512, dtype="float16"):

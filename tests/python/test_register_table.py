@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from hotgemm import _capi
+from hotgemm._ops import capi
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_the_table_is_what_the_build_takes(capsys):
-    table, build = (ROOT / "src/plan/registers.inc").read_text(), _capi.build_info()
+    table, build = (ROOT / "src/plan/registers.inc").read_text(), capi.build_info()
     if f"CUDA {build['cuda']}." not in table or "sm_90a" not in build["architectures"]:
         pytest.skip("the table is for another build")
     try:

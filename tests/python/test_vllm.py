@@ -10,7 +10,7 @@ import torch
 from support import Operators, assert_same, reference, whole
 from torch import nn
 
-from hotgemm import _vllm
+from hotgemm._integrations import vllm as integration
 
 
 def test_the_entry_point_does_nothing_unless_asked(monkeypatch):
@@ -42,11 +42,11 @@ def plugin(monkeypatch):
     logger.setLevel(logging.INFO)  # as an engine does for all of vLLM's loggers
     monkeypatch.setattr(logger, "handlers", [handler])
     assert "HOTGEMM_VLLM" not in envs.compile_factors()
-    _vllm.register()
-    _vllm.register()
+    integration.register()
+    integration.register()
     yield lines
     del envs.environment_variables["HOTGEMM_VLLM"]
-    _vllm._install.cache_clear()
+    integration._install.cache_clear()
 
 
 @pytest.fixture

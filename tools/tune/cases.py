@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hotgemm import _capi
+from hotgemm._ops import capi
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "f32": torch.float32}
 QUANTIZED = {"int4": 1, "ternary": 2, "int8": 3, "fp8": 4, "fp8_block": 5}
@@ -56,8 +56,8 @@ class Case(NamedTuple):
 
         return matrices(1, self.m, self.layout[0] == "n")[0], matrices(copies, self.n, self.layout[1] == "t")
 
-    def options(self, plan: str | None = None, constant_weight: bool = False) -> _capi.Options:
-        return _capi.Options(plan=plan, constant_weight=constant_weight, allow_tf32=self.format == "tf32")
+    def options(self, plan: str | None = None, constant_weight: bool = False) -> capi.Options:
+        return capi.Options(plan=plan, constant_weight=constant_weight, allow_tf32=self.format == "tf32")
 
     def arguments(self, x: torch.Tensor) -> dict[str, Any]:
         """The epilogue, as `hotgemm.linear` takes it."""
@@ -71,8 +71,8 @@ class Case(NamedTuple):
         return arguments
 
     @property
-    def quantization(self) -> _capi.Quantization:
-        return _capi.Quantization(QUANTIZED.get(self.format, 0), 128 if self.format == "int4" else 0)
+    def quantization(self) -> capi.Quantization:
+        return capi.Quantization(QUANTIZED.get(self.format, 0), 128 if self.format == "int4" else 0)
 
 
 def sample(formats: list[str], seed: int) -> Iterator[Case]:

@@ -2,14 +2,14 @@
 
 import re
 
-from hotgemm import _capi
 from hotgemm._cli import disassembly
+from hotgemm._ops import capi
 
 GRANULE = 8  # in which a thread's registers are allocated
 
 
 def main() -> None:
-    build = _capi.build_info()
+    build = capi.build_info()
     counts = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", disassembly.cuobjdump("--dump-resource-usage")))
     print(f"// Written by tools/tune/registers.py, from a build with CUDA {build['cuda']}.")
     for kernel in build["kernels"]:

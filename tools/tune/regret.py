@@ -7,16 +7,16 @@ import typer
 from cases import Case
 from fit import read_products
 
-from hotgemm import _capi
+from hotgemm._ops import capi
 
 FITTED = sorted(Path(__file__).with_name("sweeps").glob("*.xz"))
 
 
 def choice(case: Case, card: str) -> str:
     x, weights = case.operands("meta")
-    problem = _capi.problem(x, weights[0], **case.arguments(x))
+    problem = capi.problem(x, weights[0], **case.arguments(x))
     problem.quantization = case.quantization
-    return str(_capi.explain(problem, case.options(), card=card)["plan"])
+    return str(capi.explain(problem, case.options(), card=card)["plan"])
 
 
 def report(title: str, losses: list[float]) -> None:

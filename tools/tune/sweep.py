@@ -14,8 +14,8 @@ import typer
 from cases import QUANTIZED, Case, sample
 
 import hotgemm
-from hotgemm import _capi
 from hotgemm._bench import timing
+from hotgemm._ops import capi
 
 Times = dict[str, tuple[float, float]]  # microseconds cold and in a chain, by plan
 
@@ -47,15 +47,15 @@ class Rig:
         self.weights = self.dense
         if case.format in QUANTIZED:
             self.weights = list(first._stored.repeat(timing.copies_for(first.nbytes), 1))
-        problem = _capi.problem(self.x, dense[0], self.out, **self.arguments)
+        problem = capi.problem(self.x, dense[0], self.out, **self.arguments)
         problem.quantization = case.quantization
-        self.problems = [_capi.Problem.from_buffer_copy(problem) for _ in self.weights]
+        self.problems = [capi.Problem.from_buffer_copy(problem) for _ in self.weights]
         for copy, weight in zip(self.problems, self.weights, strict=True):
             copy.weight.data = weight.data_ptr()
 
     def can_run(self, plan: str) -> bool:
         try:
-            _capi.scratch_bytes(self.problems[0], self.case.options(plan))
+            capi.scratch_bytes(self.problems[0], self.case.options(plan))
         except ValueError:
             return False
         return True
@@ -64,7 +64,7 @@ class Rig:
         if plan == "torch":
             return lambda i: torch.mm(self.x, self.dense[i % len(self.dense)].T, out=self.torch_out)
         options = self.case.options(plan, constant_weight)
-        return lambda i: _capi.gemm(self.problems[i % len(self.problems)], options)
+        return lambda i: capi.gemm(self.problems[i % len(self.problems)], options)
 
     def wrong(self, plans: list[str]) -> list[str]:
         errors = []
@@ -138,7 +138,7 @@ def varied(ranked: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
 
 def measure(case: Case, best: int, others: int, refine: int) -> dict[str, object]:
     rig = Rig(case)
-    ranked = _capi.list_plans(rig.problems[0], case.options())
+    ranked = capi.list_plans(rig.problems[0], case.options())
     fastest = ranked[0]["predicted_us"]
     plausible = [plan for plan in ranked if plan["predicted_us"] < 1.3 * fastest + 2]
     plans = [plan["plan"] for plan in plausible[:best] + varied(plausible[best:], others)]
@@ -149,7 +149,7 @@ def measure(case: Case, best: int, others: int, refine: int) -> dict[str, object
     if refine:
         winners = sorted(plans, key=lambda plan: times[plan][0] * times[plan][1])[:refine]
         nearby = filter(rig.can_run, itertools.chain(winners, *map(neighbours, winners)))
-        plans = list({_capi.explain(rig.problems[0], case.options(plan))["plan"]: None for plan in nearby})
+        plans = list({capi.explain(rig.problems[0], case.options(plan))["plan"]: None for plan in nearby})
         wrong += rig.wrong(plans)
         groups.append(rig.time(["torch", *plans]))
     return {"case": str(case), "card": torch.cuda.get_device_name(), "groups": groups, "wrong": wrong}

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 
-from .. import _libraries
+from .._ops import libraries
 from .._quantized.formats import FORMATS
 
 # In the order of hotgemm::Format, since a mangled name holds the number.
@@ -49,11 +49,11 @@ def ptx(kernel: str) -> str:
 @functools.cache
 def _symbols() -> list[str]:
     """The names under which the host code registers the kernels."""
-    return [name.decode() for name in re.findall(rb"_ZN7hotgemm\w+", _libraries.find("libhotgemm.so").read_bytes())]
+    return [name.decode() for name in re.findall(rb"_ZN7hotgemm\w+", libraries.find("libhotgemm.so").read_bytes())]
 
 
 def cuobjdump(*arguments: str) -> str:
-    command = [_find("cuobjdump"), *arguments, str(_libraries.find("libhotgemm.so"))]
+    command = [_find("cuobjdump"), *arguments, str(libraries.find("libhotgemm.so"))]
     ran = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | {"PATH": _tool_path()})
     if ran.returncode:
         raise RuntimeError(f"{command[0]} failed: {ran.stderr.strip()}")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .._solution import definition, record
+from .._integrations.flashinfer_bench import definition, record
 
 
 def export_solution(

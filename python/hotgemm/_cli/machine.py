@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import _capi
+from .._ops import capi
 
 CARD_WITHOUT_GPU = "H100"
 
@@ -32,7 +32,7 @@ def why_no_gpu() -> str | None:
 
 
 def describe() -> dict[str, Any]:
-    build, driver, obstacle = _capi.build_info(), _driver_cuda_version(), why_no_gpu()
+    build, driver, obstacle = capi.build_info(), _driver_cuda_version(), why_no_gpu()
     return {
         "hotgemm": build["version"],
         "built_with_cuda": build["cuda"],

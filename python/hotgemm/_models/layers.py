@@ -119,7 +119,10 @@ class QuantizedLinear(_Layer):
         return self.weight.dequantize()
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
-        if input.device != self.stored._any_tensor().device and input.device == self.get_buffer(_BYTES + "codes").device:
+        if (
+            input.device != self.stored._any_tensor().device
+            and input.device == self.get_buffer(_BYTES + "codes").device
+        ):
             self.hold(self.weight.to(input.device))  # a device map or FSDP has moved the buffers, without `to`
         stored, is_merged = self.stored, self.is_merged
         if is_merged and (input.is_nested or _is_being_measured(input)):

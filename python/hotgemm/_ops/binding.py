@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import _libraries
+from . import libraries
 
 if TYPE_CHECKING:
     from .._linear import Weight
 
-torch.ops.load_library(str(_libraries.find("libhotgemm_torch.so")))
+torch.ops.load_library(str(libraries.find("libhotgemm_torch.so")))
 
 OPERATORS = torch.ops.hotgemm
 

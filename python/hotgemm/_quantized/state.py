@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .._capi import DTYPES as _DTYPE_CODES
+from .._ops.capi import DTYPES as _DTYPE_CODES
 from .formats import FORMATS
 from .plain import Header, Plain
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _capi, _options
-from ._linear import linear
-from ._models import devices
+from .. import _options
+from .._linear import linear
+from .._models import devices
+from .._ops import capi
 
 _SWITCH = "HOTGEMM_VLLM"
 
@@ -41,7 +42,7 @@ def _install() -> None:
 
     UnquantizedLinearMethod.apply, BaseModelLoader.load_model = apply, load_model
     # vLLM hashes all of these into the key of its compile cache, and a compiled graph holds our calls and their flags.
-    envs.environment_variables[_SWITCH] = lambda: f"{_capi.build_info()['version']} {_options.flags(torch.float16)}"
+    envs.environment_variables[_SWITCH] = lambda: f"{capi.build_info()['version']} {_options.flags(torch.float16)}"
 
 
 def _take_layers(model: nn.Module, config: Any) -> None:

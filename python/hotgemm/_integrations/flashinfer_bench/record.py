@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import _capi
+from ..._ops import capi
 from . import sources
 from .definition import Definition
 
@@ -33,7 +33,7 @@ def _record(
         "name": f"hotgemm_{spec['language']}_{definition.name}",
         "definition": definition.name,
         "author": author,
-        "description": f"hotgemm {_capi.build_info()['version']} for N = {definition.n}, K = {definition.k}. {advice}",
+        "description": f"hotgemm {capi.build_info()['version']} for N = {definition.n}, K = {definition.k}. {advice}",
         "spec": spec | {"target_hardware": ["NVIDIA H100", "NVIDIA H200"], "destination_passing_style": False},
         "sources": [{"path": path, "content": content} for path, content in files.items()],
     }

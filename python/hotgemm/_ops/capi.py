@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from . import _activations, _libraries
+from .. import _activations
+from . import libraries
 
 DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
 
@@ -161,7 +162,7 @@ def _check(status: int) -> None:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(_libraries.find("libhotgemm.so")))
+    library = ctypes.CDLL(str(libraries.find("libhotgemm.so")))
     call = (ctypes.POINTER(Problem), ctypes.POINTER(Options))
     library.hotgemm_scratch_bytes.argtypes = (*call, ctypes.POINTER(ctypes.c_size_t))
     library.hotgemm_gemm.argtypes = (*call, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)

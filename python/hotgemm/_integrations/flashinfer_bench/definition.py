@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from .. import _json_files
-from .._bench import spelling, traces
+from ... import _json_files
+from ..._bench import spelling, traces
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 

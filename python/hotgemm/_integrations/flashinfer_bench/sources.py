@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import _libraries
+from ..._ops import libraries
 from . import selection
 from .definition import Definition
 
@@ -19,7 +19,7 @@ _INCLUDE = re.compile(r'^#include (?:"(.+)"|<(hotgemm/.+)>)', re.MULTILINE)
 
 def cuda(definition: Definition) -> dict[str, str]:
     """Contents by path. FlashInfer-Bench compiles every .cpp and .cu file, with the top folder on the include path."""
-    root = _libraries.find("source")
+    root = libraries.find("source")
     library = (path for folder in ("plan", "launch", "solution") for path in sorted((root / folder).iterdir()))
     files = {path.relative_to(root).as_posix(): _read(path) for path in library if path.suffix in _COMPILED}
     files["solution/definition.h"] = _filled_in(_read(root / "solution/definition.h"), definition)

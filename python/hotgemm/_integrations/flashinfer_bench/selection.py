@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .. import _capi
+from ..._ops import capi
 from .definition import Definition
 
 _HOPPER_CARDS = ("H100", "H200")
@@ -17,11 +17,11 @@ _LARGEST_M = 32768
 def plans(definition: Definition) -> list[dict[str, Any]]:
     """The planner's choices on Hopper, and the plans that are left without its instructions."""
     x, weight = (torch.empty(rows, definition.k, dtype=definition.dtype, device="meta") for rows in (1, definition.n))
-    problem = _capi.problem(x, weight)
+    problem = capi.problem(x, weight)
     found = []
     for m in _token_counts():
         problem.m = m
-        found += [_capi.explain(problem, card=card) for card in (*_HOPPER_CARDS, _OTHER_CARD)]
+        found += [capi.explain(problem, card=card) for card in (*_HOPPER_CARDS, _OTHER_CARD)]
     return found
 
 
