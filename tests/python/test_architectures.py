@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import get_args
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tiny_models import transformers
 from torch import nn
 
 import hotgemm
+from hotgemm._quantized.formats import Format
+from hotgemm._quantized.weight import select_rows
 
 LAYER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOKEN_IDS = {"vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -113,10 +116,30 @@ def test_a_round_trip(family, tmp_path):
     assert_round_trips(model, tmp_path)
 
 
-@pytest.mark.parametrize("family", ["llava", "gemma3", "qwen2_5_vl", "gpt_neox", "falcon", "gpt2"])
+@pytest.mark.parametrize("family", ["llava", "gemma3", "qwen2_5_vl", "gpt_neox", "falcon", "gpt2", "nomic_bert"])
 def test_another_writers_checkpoint(family, tmp_path):
     model = assert_opens_as(tmp_path, export(build(family), tmp_path, gptq))
     assert_round_trips(model, tmp_path / "again")
+
+
+def test_layers_that_were_joined_with_their_headers(tmp_path):
+    model = build("nomic_bert")
+    hotgemm.accelerate(model, quantize="int4")
+    del model._weight_conversions  # as version 0.1 left it
+    model.save_pretrained(tmp_path)
+    assert any("Wqkv.weight_codes" in key for key in load_file(tmp_path / "model.safetensors"))
+    assert_same(hotgemm.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("name", get_args(Format))
+def test_rows_are_selected_exactly(name):
+    weight, rows = hotgemm.quantize(torch.randn(300, 64), name), torch.arange(128, 300)
+    assert_same(select_rows(weight, rows).dequantize(), weight.dequantize()[rows])
+
+
+def test_rows_that_share_a_scale_are_not_parted():
+    with pytest.raises(ValueError, match="whole blocks of 128 rows"):
+        select_rows(hotgemm.quantize(torch.randn(256, 64), "fp8_block"), torch.arange(64, 192))
 
 
 def test_renamed_tensors_take_the_dtype_that_is_asked_for(tmp_path):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import torch
+from torch import Tensor
+
 from .._quantized import state
 from .._quantized.formats import FORMATS
 from .._quantized.plain import Header
@@ -23,6 +26,8 @@ class Reader:
 
     def decode(self, layer: StoredLayer) -> Decoded:
         saved = {name: layer.take(part) for name, part in PARTS.items() if part in layer.parts}
+        if "header" in saved:
+            saved["header"] = _one_header(saved["header"])
         try:
             plain, _ = state.read(saved)
         except ValueError as error:
@@ -33,3 +38,12 @@ class Reader:
         if (nan := traits.encoding.nan) is not None and (plain.codes & nan == nan).any():
             layer.refuse(PARTS["codes"], "holds a NaN")
         return Decoded(plain, norm_eps=self._norm_eps if layer.parts - {"bias"} else None)
+
+
+def _one_header(stored: Tensor) -> Tensor:
+    """With hotgemm 0.1, transformers saved some models' q, k and v as one layer, by joining even their headers."""
+    if stored.dtype is not torch.int64 or stored.dim() != 1 or len(stored) % 6 or len(stored) <= 6:
+        return stored
+    headers = stored.view(-1, 6).clone()
+    headers[:, 2] = headers[:, 2].sum()  # N
+    return headers[0] if (headers == headers[0]).all() else stored

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NoReturn
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -12,6 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, Wei
 from transformers.pytorch_utils import Conv1D
 
 from .._checkpoints import native
+from .conversion import Conversion
 
 # How configs count the layers for multi-token prediction, which a checkpoint numbers on from the model's own.
 _DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
@@ -28,31 +30,41 @@ class Names:
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._ignored = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
 
-    def as_reported(self, key: str) -> str:
-        """What transformers calls a tensor for which the model has no place."""
-        return str(rename_source_key(key, self._renamings, self._converters)[0])
+    def as_reported(self, key: str) -> list[str]:
+        """What transformers calls a tensor for which the model has no place: several names, if a rule splits it."""
+        renamed, pattern = rename_source_key(key, self._renamings, self._converters)
+        targets = next((each.target_patterns for each in self._converters if pattern in each.source_patterns), [])
+        return [renamed, *(renamed.replace(targets[0], each) for each in targets[1:])]
 
-    def place_of(self, layer: str) -> str | None:
-        """The model's name for a checkpoint's linear layer. None if it is in a part that the model does not build."""
-        key, prefix = f"{layer}.weight", self._model.base_model_prefix
-        renamed, converter = rename_source_key(key, self._renamings, self._converters, prefix, self._keys)
-        if renamed not in self._keys and (same := rename_source_key(key, [], [], prefix, self._keys)[0]) in self._keys:
-            renamed, converter = same, None
-        place, model_name = renamed.removesuffix(".weight"), type(self._model).__name__
-        if renamed in self._keys and converter is not None:
-            raise ValueError(
-                f"hotgemm: the checkpoint's layer {layer} is quantized, but {model_name} stacks, joins or splits it "
-                f"into {renamed}, as models do with their experts"
-            )
-        if _is_linear(self._modules.get(place)):
-            return str(place)
-        if renamed not in self._keys and (self._is_ignored(renamed) or self._is_in_unbuilt_part(place)):
-            return None
-        raise ValueError(f"hotgemm: the checkpoint's quantized layer {layer} is no nn.Linear of {model_name}")
+    def sources(self, layers: Iterable[str]) -> dict[str, str | Conversion]:
+        """Where each quantized layer of the model comes from. Layers in parts that it does not build are left out."""
+        sources: dict[str, str | Conversion] = {}
+        conversions: dict[str, Conversion] = {}
+        for layer in layers:
+            key, pattern = self._in_model(f"{layer}.weight")
+            source: str | Conversion = layer
+            places = [key.removesuffix(".weight")]
+            if key not in self._keys and (self._is_ignored(key) or self._is_in_unbuilt_part(places[0])):
+                continue
+            if key in self._keys and pattern is not None:
+                rule = next(each for each in reversed(self._converters) if pattern in each.source_patterns)
+                source = conversions.setdefault(key, Conversion(rule, key))
+                if not source.moves_only_rows:
+                    self._refuse(layer, f"stacks or reshapes it into {key}, as models do with their experts")
+                source.sources[layer], places = pattern, source.places
+            for place in places:
+                if not _is_linear(self._modules.get(place)):
+                    model_name = type(self._model).__name__
+                    raise ValueError(
+                        f"hotgemm: the checkpoint's quantized layer {layer} is no nn.Linear of {model_name}"
+                    )
+                if sources.setdefault(place, source) is not source:
+                    self._refuse(layer, f"has another of the checkpoint's layers as {place}")
+        return sources
 
     def activation_of(self, scales: str) -> str | None:
         """The model's name for the activation function with these scales. None if they are anything else."""
-        renamed, prefix = self.as_reported(scales).removesuffix(".scales"), f"{self._model.base_model_prefix}."
+        renamed, prefix = self.as_reported(scales)[0].removesuffix(".scales"), f"{self._model.base_model_prefix}."
         for place in (renamed, prefix + renamed, renamed.removeprefix(prefix)):
             if f"{place}.scales" in self._keys:
                 return None
@@ -61,6 +73,18 @@ class Names:
         if self._is_ignored(f"{renamed}.scales") or self._is_in_unbuilt_part(renamed):
             return None
         raise ValueError(f"hotgemm: the checkpoint's tensor {scales} scales no module of {type(self._model).__name__}")
+
+    def _in_model(self, key: str) -> tuple[str, str | None]:
+        """The model's name for a key, and the pattern of the converter that matched it. A key may need no renaming."""
+        prefix = self._model.base_model_prefix
+        renamed, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self._keys)
+        same, _ = rename_source_key(key, [], [], prefix, self._keys)
+        return (same, None) if renamed not in self._keys and same in self._keys else (renamed, pattern)
+
+    def _refuse(self, layer: str, what: str) -> NoReturn:
+        raise ValueError(
+            f"hotgemm: the checkpoint's layer {layer} is quantized, but {type(self._model).__name__} {what}"
+        )
 
     def _is_ignored(self, key: str) -> bool:
         return any(pattern.search(key) for pattern in self._ignored)

@@ -22,6 +22,7 @@ from .._checkpoints import native
 from .._checkpoints.checkpoint import Checkpoint
 from .._checkpoints.layer import key_of
 from . import naming
+from .conversion import Conversion
 from .layers import QuantizedLinear
 from .scaled_activation import ScaledActivation
 
@@ -80,25 +81,24 @@ class _Loading:
 
     def vacate(self, rules: list[WeightTransform]) -> None:
         model, checkpoint, names = self._model, self._checkpoint, naming.Names(self._model, rules)
-        layers: dict[str, str] = {}
-        for layer in checkpoint.layers:
-            if (place := names.place_of(layer)) is not None and layers.setdefault(place, layer) != layer:
-                raise ValueError(f"hotgemm: the checkpoint's layers {layers[place]} and {layer} are both {place}")
+        layers = names.sources(checkpoint.layers)
         for target, source in model.all_tied_weights_keys.items():  # a layer that two blocks share is stored once
             if source.endswith(".weight") and (shared := layers.get(source.removesuffix(".weight"))):
                 layers.setdefault(target.removesuffix(".weight"), shared)
         self._activations = {place: key for key in checkpoint.activation_scales if (place := names.activation_of(key))}
 
         naming.untie(model, layers)
-        for place, layer in layers.items():
-            self._vacancies[place] = _Vacancy(model.get_submodule(place), layer, checkpoint.nbytes(layer))
+        for place, origin in layers.items():
+            stored, parts = ([origin], 1) if isinstance(origin, str) else (origin.sources, len(origin.places))
+            nbytes = sum(map(checkpoint.nbytes, stored)) // parts
+            self._vacancies[place] = _Vacancy(model.get_submodule(place), origin, nbytes)
         for place, vacancy in self._vacancies.items():
             model.set_submodule(place, vacancy)
         self._shapes = {key: tensor.shape for key, tensor in model.named_parameters()}
 
         ours = [key_of(layer, part) for layer, parts in checkpoint.layers.items() for part in parts]
         ours += [*checkpoint.kv_cache_scales, *self._activations.values()]
-        hidden = f"^(?:{'|'.join(re.escape(names.as_reported(key)) for key in ours)})$"
+        hidden = f"^(?:{'|'.join(re.escape(name) for key in ours for name in names.as_reported(key))})$"
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), hidden}
 
     def fill(self) -> None:
@@ -109,7 +109,7 @@ class _Loading:
         for place, key in self._activations.items():
             self._scale_activation(place, key)
         for place, vacancy in logging.tqdm(self._vacancies.items(), desc="Loading quantized layers"):
-            model.set_submodule(place, vacancy.filled(checkpoint, place).eval())
+            model.set_submodule(place, vacancy.filled(place, model, checkpoint).eval())
         for note in checkpoint.notes:
             warnings.warn(f"hotgemm: {note}", stacklevel=3)
 
@@ -145,21 +145,26 @@ class _Vacancy(nn.Module):
 
     room: torch.Tensor
 
-    def __init__(self, layer: Any, name: str, nbytes: int) -> None:
+    def __init__(self, layer: Any, source: str | Conversion, nbytes: int) -> None:
         super().__init__()
-        self.name, self.has_bias, self.dtype = name, layer.bias is not None, layer.weight.dtype
+        self.source, self.has_bias, self.dtype = source, layer.bias is not None, layer.weight.dtype
         self.shape = list(layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape)
         self.out_features, self.in_features = self.shape
         # Some models initialize these from the parent module. They are on the meta device, and are no parameters.
         self.weight, self.bias = layer.weight.detach(), layer.bias.detach() if self.has_bias else None
         self.register_buffer("room", torch.empty(nbytes, dtype=torch.uint8, device="meta"), persistent=False)
 
-    def filled(self, checkpoint: Checkpoint, place: str) -> QuantizedLinear:
-        name, device = self.name, self.room.device
+    def filled(self, place: str, model: PreTrainedModel, checkpoint: Checkpoint) -> QuantizedLinear:
+        source, device = self.source, self.room.device
+        name = source if isinstance(source, str) else place
         if getattr(getattr(self, "_hf_hook", None), "offload", False):
             raise ValueError(f"hotgemm: quantized layers cannot be offloaded, but the device_map offloads {name}")
         del self.room
-        weight, bias, norm = checkpoint.layer(name, device, place)
+        weight, bias, norm = (
+            checkpoint.layer(source, device, place)
+            if isinstance(source, str)
+            else source.layer(place, model, checkpoint, device)
+        )
         if list(weight.shape) != self.shape:
             raise wrong_shape(f"layer {name}", self.shape, weight.shape)
         if bias is None and self.has_bias:

@@ -98,8 +98,7 @@ class QuantizedWeight:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The plain, versioned form that docs/quantization.md describes. It is a copy, and what pickling writes."""
-        plain = self._plain()
-        return state.write(plain.to(self.device, copy=plain is self._stored), self._dtype)
+        return state.write(self._plain().to(self.device, copy=True), self._dtype)
 
     def __reduce__(self) -> tuple[type[QuantizedWeight], tuple[dict[str, Tensor]]]:
         return QuantizedWeight, (self.state_dict(),)
@@ -179,6 +178,18 @@ def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     arrays = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     header = replace(first._header, n=len(arrays["codes"]))
     return from_plain(Plain(header, **arrays, **({"order": orders[0]} if orders else {})), first.dtype)
+
+
+def select_rows(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
+    """Exactly these rows, in this order. Raises ValueError if rows would then share a scale that did not before."""
+    header, arrays = replace(weight._header, n=len(rows)), weight._plain().arrays()
+    size = header.group[0]
+    blocks = rows[::size] // size
+    if not torch.equal(rows // size, blocks.repeat_interleave(size)[: len(rows)]):
+        raise ValueError(f"hotgemm: {header.format} weights split only in whole blocks of {size} rows")
+    for name in arrays.keys() - {"order"}:
+        arrays[name] = arrays[name][rows if len(arrays[name]) == weight.shape[0] else blocks]
+    return from_plain(Plain(header, **arrays), weight.dtype)
 
 
 def _checked_group_size(group_size: int | None, format_name: str, k: int) -> int:
