@@ -15,6 +15,11 @@ def read_objects(path: Path) -> list[dict[str, Any]]:
     return [_parse(line, path, number) for number, line in lines if line.strip()]
 
 
+def is_plain_utf8(path: Path) -> bool:
+    """Whether a library that knows no other encoding, and no byte order mark, can read it."""
+    return _text(path).encode() == path.read_bytes()
+
+
 def _text(path: Path) -> str:
     if path.is_dir():
         raise ValueError(f"{path}: expected a JSON file, got a folder")

@@ -261,6 +261,13 @@ def test_nothing_is_made_up_for_a_damaged_folder(folder, cause):
         hotgemm.from_pretrained(folder)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_an_editor_saves_it(folder, encoding):
+    expected = logits(hotgemm.from_pretrained(folder))
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding)
+    assert_same(logits(hotgemm.from_pretrained(folder)), expected)
+
+
 def test_a_file_named_as_autogptq_names_it(tmp_path):
     expected = exact_logits(save_quantized(tmp_path, gptq))
     (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")

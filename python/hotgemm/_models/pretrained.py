@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .. import _json_files
 from .._checkpoints import settings
 from .._checkpoints.checkpoint import reader_for
 from .._checkpoints.shards import Shards
@@ -37,7 +38,7 @@ def from_pretrained(name_or_path: str | os.PathLike[str], *, quantize: Format | 
     hub = {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
     folder = _folder(name, hub)
     quantization = settings.of_quantization(settings.of_model(folder), folder)
-    config, arguments = _config(name, hub, arguments)
+    config, arguments = _config(name, hub, _reencoded(folder) | arguments)
     if quantization is not None:
         reader_for(quantization)  # refuses a method before any tensor is downloaded
         for holder in (config, config.get_text_config(decoder=True)):
@@ -73,12 +74,28 @@ def _config(name: str, hub: dict[str, Any], arguments: dict[str, Any]) -> tuple[
         return copy.deepcopy(given), rest
     try:
         config = AutoConfig.from_pretrained(given or name, trust_remote_code=rest.get("trust_remote_code"), **hub)
-    except (StrictDataclassError, AttributeError, TypeError) as error:
+    except (StrictDataclassError, ArithmeticError, AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"hotgemm: transformers refuses the config.json of {given or name}: {error}") from error
     for key in rest.keys() - {"dtype", "torch_dtype", "quantization_config"}:
         if hasattr(config, key):
             setattr(config, key, rest.pop(key))
     return config, rest
+
+
+def _reencoded(folder: Path) -> dict[str, Any]:
+    """Arguments that spare transformers a config.json in an editor's encoding, which it cannot read."""
+    from transformers import AutoConfig, GenerationConfig
+
+    path, generation = folder / "config.json", folder / "generation_config.json"
+    if not path.exists() or _json_files.is_plain_utf8(path):
+        return {}
+    values = settings.of_model(folder)
+    if not values.has("model_type"):
+        values.refuse("model_type", "the name of an architecture")
+    config = AutoConfig.for_model(**values.values)
+    if generation.exists():
+        return {"config": config, "generation_config": GenerationConfig.from_dict(_json_files.read_object(generation))}
+    return {"config": config, "generation_config": GenerationConfig.from_model_config(config)}
 
 
 def _folder(name: str, hub: dict[str, Any]) -> Path:

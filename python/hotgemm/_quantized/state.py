@@ -13,7 +13,6 @@ from .plain import Header, Plain
 
 VERSION = 1
 
-_FORMATS = {each.code: name for name, each in FORMATS.items()}
 _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
 
 
@@ -43,12 +42,12 @@ def _read_header(state: Mapping[str, Tensor]) -> tuple[Header, torch.dtype]:
     tensor = state.get("header")
     if not isinstance(tensor, Tensor) or tensor.dtype is not torch.int64 or tensor.dim() != 1 or tensor.is_meta:
         raise ValueError(f"header must be a vector of torch.int64 that holds values, but is {_describe(tensor)}")
-    numbers = tensor.tolist()
+    numbers, formats = tensor.tolist(), {each.code: name for name, each in FORMATS.items()}
     if numbers and numbers[0] > VERSION:
         raise ValueError(f"this weight was saved in version {numbers[0]} of the plain form: upgrade hotgemm to read it")
-    if len(numbers) != 6 or numbers[0] != VERSION or numbers[1] not in _FORMATS or numbers[5] not in _DTYPES:
+    if len(numbers) != 6 or numbers[0] != VERSION or numbers[1] not in formats or numbers[5] not in _DTYPES:
         raise ValueError(f"header must be [{VERSION}, format, N, K, group size, dtype], but is {numbers}")
-    header = Header(_FORMATS[numbers[1]], numbers[2], numbers[3], numbers[4], "order" in state)
+    header = Header(formats[numbers[1]], numbers[2], numbers[3], numbers[4], "order" in state)
     header.check()
     return header, _DTYPES[numbers[5]]
 
