@@ -21,7 +21,6 @@ from tiny_models import (
     logits,
     prompt,
     tiny,
-    transformers,
 )
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -66,6 +65,19 @@ def test_savers_keep_every_merged_projection(quantize, hopper, tmp_path):
     for file in ("state", "model"):
         assert safetensors.torch.load_file(tmp_path / file).keys() == model.state_dict().keys()
     safetensors.torch.load_model(other, tmp_path / "model")
+    assert_same(logits(other), logits(model))
+
+
+@dense_and_quantized
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_a_distributed_checkpoint(quantize, hopper, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    model, other = (accelerated(tiny(hopper, num_hidden_layers=1), quantize=quantize) for _ in range(2))
+    checkpoint.save(get_model_state_dict(model), checkpoint_id=tmp_path)
+    checkpoint.load(state := get_model_state_dict(other), checkpoint_id=tmp_path)
+    set_model_state_dict(other, state)
     assert_same(logits(other), logits(model))
 
 
@@ -199,6 +211,17 @@ def test_offloading_frees_the_merged_weights(quantize, hopper):
     assert model.model.layers[0].merged is None
 
 
+@dense_and_quantized
+def test_hooks_outlive_a_change_of_class(quantize, hopper):
+    model, plain = pair(hopper, quantize)
+    for module in model.modules():
+        accelerate.hooks.add_hook_to_module(module, accelerate.hooks.ModelHook())
+    for each in (model, plain):
+        each.model.layers[0].mlp.up_proj.weight.data *= 2
+    hotgemm.restore(model)
+    assert_close(model, plain)
+
+
 def test_a_weight_is_not_read_early_just_after_a_write(hopper):
     model = accelerated(tiny(hopper))
     with torch.no_grad():
@@ -278,9 +301,17 @@ def test_a_quantized_layer_follows_its_buffers():
 # Code that takes a quantized layer's weight for a tensor
 
 
-def test_mamba_multiplies_by_a_weight(hopper):
-    config = transformers.MambaConfig(hidden_size=32, state_size=4, num_hidden_layers=1, vocab_size=96)
-    original = transformers.MambaForCausalLM(config).to(hopper, torch.bfloat16).eval()
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"family": "mamba", "state_size": 4},
+        {"family": "bloom", "pretraining_tp": 2, "slow_but_exact": True},
+        {"family": "rwkv", "attention_hidden_size": 64, "rescale_every": 1},
+    ],
+    ids=["Mamba multiplies", "BLOOM slices", "RWKV divides in place"],
+)
+def test_a_model_that_computes_with_a_weight(changes, hopper):
+    original = tiny(hopper, attn_implementation="eager", **changes)
     model = accelerated(original, quantize="int4")
     assert_close(model, dequantized(model, original))
 
@@ -309,7 +340,7 @@ def test_a_weight_reads_as_its_matrix(read, device):
     "write",
     [
         lambda w: w.data.zero_(),
-        lambda w: w.detach().mul_(2),
+        lambda w: w.detach().fill_(2),
         lambda w: w.__setitem__(0, 1.0),
         lambda w: w.requires_grad_(),
         lambda w: torch.neg(w, out=w),

@@ -209,7 +209,8 @@ def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
 
     @functools.wraps(original.forward)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        return base.forward(self, *arguments, **keywords)
+        # A hook that has kept this method may call it after `restore`.
+        return (base if isinstance(self, base) else original).forward(self, *arguments, **keywords)
 
     members = {"original": original, "forward": forward, "__module__": original.__module__, "__doc__": original.__doc__}
     return type(original.__name__, (base, original), members)

@@ -34,6 +34,7 @@ _OPERATORS = (
     "gt",
     "ge",
 )
+_UPDATES = ("copy_", "add_", "sub_", "mul_", "div_", "addmm_", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 _HOW_TO_WRITE = "make the layer dense first, with `layer.weight = torch.nn.Parameter(layer.weight.dequantize())`"
 
@@ -41,7 +42,8 @@ _HOW_TO_WRITE = "make the layer dense first, with `layer.weight = torch.nn.Param
 class LayerWeight(QuantizedWeight):
     """Some rows of `whole`. PyTorch's operators read it as its dequantized matrix, which is made anew for each.
 
-    The writes by which peft merges an adapter (to `data`, `copy_`, `+=`) make `layer` dense, and others are refused.
+    An update, as when peft merges an adapter or RWKV rescales itself, makes `layer` dense. Other writes are refused:
+    an initializer would otherwise overwrite trained weights, which it cannot tell from new ones.
     """
 
     def __init__(self, whole: QuantizedWeight, first_row: int, rows: int, layer: Any) -> None:
@@ -156,5 +158,5 @@ def _assigning(name: str) -> Callable[..., Any]:
 
 for _name in _OPERATORS:
     setattr(LayerWeight, f"__{_name}__", _reading(f"__{_name}__"))
-for _name in ("copy_", "add_", "sub_", "__iadd__", "__isub__"):
+for _name in _UPDATES:
     setattr(LayerWeight, _name, _assigning(_name))

@@ -39,6 +39,8 @@ class HotgemmLinear(_Layer):
     """Runs hotgemm's kernels while its weight is in 16 bits on a Hopper GPU, and PyTorch's otherwise."""
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
+        if not isinstance(self, HotgemmLinear):  # a hook has kept this method since before `restore`
+            return type(self).forward(self, input)
         weight = self.weight
         if not _runs_our_kernels(weight):
             return F.linear(input, weight, self.bias)
@@ -119,11 +121,11 @@ class QuantizedLinear(_Layer):
         return self.weight.dequantize()
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
-        if (
-            input.device != self.stored._any_tensor().device
-            and input.device == self.get_buffer(_BYTES + "codes").device
-        ):
-            self.hold(self.weight.to(input.device))  # a device map or FSDP has moved the buffers, without `to`
+        if not isinstance(self, QuantizedLinear):  # a hook has kept this method since before the layer became dense
+            return type(self).forward(self, input)
+        device = input.device
+        if device != self.stored.device and device == self.get_buffer(_BYTES + "codes").device:
+            self.hold(self.weight.to(device))  # a device map or FSDP has moved the buffers, without `to`
         stored, is_merged = self.stored, self.is_merged
         if is_merged and (input.is_nested or _is_being_measured(input)):
             stored, is_merged = self.weight.alone(), False
@@ -241,6 +243,15 @@ class QuantizedLinear(_Layer):
             raise ValueError(f"its shape must be {wanted}, but is {shape}")
         self.hold(from_plain(plain.to(self.stored.device), self.stored.dtype))
 
+
+def _saved_array(part: str) -> property:
+    """It is None in a format that has no such array."""
+    return property(lambda layer: layer.weight._plain().arrays().get(part))
+
+
+# torch.distributed.checkpoint looks up each key of a state_dict as an attribute.
+for _part in native.PARTS.keys() - {"header"}:
+    setattr(QuantizedLinear, native.PARTS[_part], _saved_array(_part))
 
 Projection = HotgemmLinear | QuantizedLinear
 

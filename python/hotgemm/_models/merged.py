@@ -39,6 +39,7 @@ class Merged:
         self._projections = list(projections)
         self._parts = _parts(projections)
         self._addresses = _addresses(self._parts)
+        self._has_parameters = bool(dense or biases)
         devices.finish_writes(self.weight.device)
         for projection in projections:
             if isinstance(projection, HotgemmLinear):
@@ -49,8 +50,9 @@ class Merged:
         for part, known in zip([*parts, *projections], [*self._parts, *self._projections], strict=True):
             if part is not known:
                 return False
-        # Only an address shows an assignment to `.data`, and compiled code cannot ask for one.
-        return torch.compiler.is_compiling() or _addresses(parts) == self._addresses
+        if not torch.compiler.is_compiling():
+            return _addresses(parts) == self._addresses  # only an address shows an assignment to `.data`
+        return not (self._has_parameters and _is_exporting())  # a program can hold only the model's own Parameters
 
     def is_abandoned(self) -> bool:
         """Whether the projections have other weights for good, and not only for the length of a `functional_call`."""
@@ -101,7 +103,7 @@ def _join(parameters: Sequence[Tensor]) -> Tensor:
     start = 0
     for parameter in parameters:
         storage = joined.untyped_storage()[start : start + parameter.nbytes]
-        parameter.data = joined.new_empty(0).set_(storage, 0, parameter.shape)
+        parameter.data = joined.new_empty(0).set_(storage).view(parameter.shape).detach()
         start += parameter.nbytes
     return nn.Parameter(joined, requires_grad=False)  # compiled CUDA graphs would copy any other tensor at each call
 
@@ -119,6 +121,14 @@ def _share(projections: Sequence[QuantizedLinear]) -> QuantizedWeight:
     for projection, row in placed:
         projection.hold(stored, row)
     return stored
+
+
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Dynamo must call it: when PyTorch 2.11 traces is_exporting(), it is true for torch.compile too.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _parts(projections: Sequence[Projection]) -> list[Any]:
