@@ -170,6 +170,15 @@ def test_fsdp_trains_and_evaluates_and_keeps_no_whole_weight(shard, mesh, hopper
     assert buffer() is None
 
 
+@pytest.mark.filterwarnings("ignore:.*NO_SHARD")
+@pytest.mark.parametrize("shard", SHARDINGS.values(), ids=SHARDINGS)
+def test_fsdp_shards_the_rest_of_a_quantized_model(shard, mesh, hopper):
+    model, plain = pair(hopper, "int4", family="qwen2", num_hidden_layers=1)
+    with torch.no_grad():
+        found = shard(model, mesh)(prompt(plain)).logits
+    assert error(found.cpu(), logits(plain).double()) < ROUNDING
+
+
 def test_restore_leaves_fsdp_in_place(mesh, hopper):
     model, plain = pair(hopper, num_hidden_layers=1)
     assert "FSDP" in hotgemm.restore(fsdp2(model, mesh)).left["model.layers.0"]
