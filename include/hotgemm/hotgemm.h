@@ -87,6 +87,10 @@ typedef struct hotgemm_options {
   int32_t allow_tf32;      /* fp32 operands may be rounded to TF32 */
   int32_t batch_invariant; /* a row's bits depend neither on m nor on the other rows */
   const char* plan;        /* null, or a "plan" that this version's hotgemm_explain or hotgemm_list_plans gave */
+  /* Let the next kernel start only once the one before this call has ended, even with constant_weight. Some kernels
+   * that use programmatic dependent launch count on that order. Without constant_weight it always holds. */
+  int32_t safe_launch_order;
+  int32_t reserved; /* 0 */
 } hotgemm_options;
 
 /* clang-format off */

@@ -42,9 +42,15 @@ struct Request {
 // The planner is pure, so remembering its answers changes nothing but the host's time.
 Plan remembered_plan(const Shape& shape, const Device& device) {
   constexpr size_t kMostRemembered = 1 << 14;
-  using Key = std::tuple<Shape, int, int, int, double, decltype(device.clusters)>;
+  using Key = std::tuple<Shape, int, int, int, double, double, decltype(device.clusters)>;
   thread_local std::map<Key, Plan> plans;
-  const Key key{shape, device.capability, device.sms, device.shared_bytes, device.dram_bytes_per_us, device.clusters};
+  const Key key{shape,
+                device.capability,
+                device.sms,
+                device.shared_bytes,
+                device.dram_bytes_per_us,
+                device.tuning.tensor_rate,
+                device.clusters};
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == kMostRemembered) plans.clear();
   return plans.emplace(key, best_plan(shape, device)).first->second;
@@ -67,8 +73,9 @@ void gemm(const Request& request, void* scratch, size_t scratch_bytes, void* str
   }
   check_memory(request.given, scratch, plan.scratch.bytes);
   const bool callers_weight = !plan.scratch.packed_weight && request.problem.weight.data == request.given.weight.data;
-  launch({request.problem, request.shape, plan, device, request.options.constant_weight != 0 && callers_weight,
-          static_cast<uint8_t*>(scratch), stream});
+  const bool constant_weight = request.options.constant_weight != 0;
+  launch({request.problem, request.shape, plan, device, constant_weight && callers_weight,
+          constant_weight && request.options.safe_launch_order == 0, static_cast<uint8_t*>(scratch), stream});
 }
 
 template <class Answer>

@@ -20,7 +20,8 @@ HOTGEMM_DEVICE void with_gate(int activation, Apply apply) {
     const bool silu = activation == HOTGEMM_SILU || activation == HOTGEMM_SWIGLU;
     const float a = -kLog2E * (silu ? 1 : 1.59576912F);
     const float b = -kLog2E * (silu ? 0 : 1.59576912F * 0.044715F);
-    apply([=](float v) { return v * ptx::fast_reciprocal(1 + ptx::fast_exp2(v * fmaf(b * v, v, a))); });
+    // The square is kept finite, since SiLU's b of 0 would turn an infinite one into NaN.
+    apply([=](float v) { return v * ptx::fast_reciprocal(1 + ptx::fast_exp2(v * fmaf(b, fminf(v * v, 1e30F), a))); });
   }
 }
 

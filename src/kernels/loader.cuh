@@ -51,7 +51,10 @@ HOTGEMM_DEVICE int3 origin(const Stream& stream, const Tile& tile, int step) {
           on_axis(2) + (stream.batched ? tile.batch : 0)};
 }
 
-// One thread, which loads one stream's part of every step.
+// One thread, which loads one stream's part of every step. kFences puts the proxy fence that TMA's overwrite needs
+// after the consumers' ordinary reads here, where it is off their critical path. That serves only this block's own
+// stages.
+template <bool kFences>
 class StreamLoader {
  public:
   HOTGEMM_DEVICE StreamLoader(const Feed& feed, const Maps& maps, StreamIndex index, const Sharers& sharers)
@@ -95,6 +98,7 @@ class StreamLoader {
 #pragma unroll 1
     do {
       ring.wait_until_empty();
+      if (kFences) ptx::fence_async_proxy();
       ptx::barrier_expect(ring.full(), boxes.bytes);
       if (!multicast || until_turn_ == 0) {
 #pragma unroll(kBoxes != 0 ? kBoxes : 1)
@@ -159,9 +163,10 @@ HOTGEMM_DEVICE void run_loader(int loader, const Params& p, Ring ring, const Sha
                                ForEachTile for_each_tile) {
   constexpr Geometry kStep = geometry(kFormat);
   const auto run = [&](StreamIndex index, auto usual_boxes) {
-    StreamLoader stream(p.feed, p.maps, index, sharers);
-    for_each_tile(
-        [&](const Tile& tile, bool /*last*/) { stream.load<decltype(usual_boxes)::value>(ring, tile, steps); });
+    StreamLoader<is_narrow(kFormat, kTokens)> stream(p.feed, p.maps, index, sharers);
+    for_each_tile([&](const Tile& tile, bool /*last*/) {
+      stream.template load<decltype(usual_boxes)::value>(ring, tile, steps);
+    });
   };
   // Where it can, one copy of the code serves both operands: a cold call waits for every line that it has to fetch.
   if constexpr (!is_quantized(kFormat) && kStep.weight_slabs == kStep.x_slabs) {

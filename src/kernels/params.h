@@ -102,6 +102,7 @@ struct Feed {
   int steps, stages, step_bytes;
   int share;   // blocks that multicast one operand or the other among them
   bool own_x;  // then x's stream has only an offset, from the start of shared memory
+  bool early_trigger;
   Stream streams[kStreams];
   InnerScales scales;
 };

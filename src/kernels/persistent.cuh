@@ -57,10 +57,11 @@ HOTGEMM_DEVICE void run_persistent_block(const PersistentParams& p, Consume cons
     ptx::arrive_threads(kRingForLoaders, kPersistentThreads);
     ptx::sync_threads(kRingForConsumers, kConsumerWarps * kWarpThreads);
   });
-  ptx::let_next_grid_start();
+  if (p.feed.early_trigger) ptx::let_next_grid_start();
   ptx::grow_registers<240>();
   const TileWalk walk(p);
   ptx::wait_for_previous_grid();
+  ptx::let_next_grid_start();
   consume(warp / 4, ring, walk.sharers(), walk);
 }
 

@@ -100,8 +100,8 @@ __global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).thread
   const int way = warp * kWarpThreads / kWayThreads;
   const SharedAddress first_slot = ptx::shared_base() + way * kShape.step_bytes;
   const SharedAddress last_slot = first_slot + (kShape.stages - 1) * kShape.ways * kShape.step_bytes;
-  ptx::let_next_grid_start();
   ptx::wait_for_previous_grid();
+  ptx::let_next_grid_start();
 
 #pragma unroll 1
   for (int unit = ptx::block_index(); unit < p.order.units; unit += ptx::grid_blocks()) {

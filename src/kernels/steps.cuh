@@ -13,6 +13,10 @@
 
 namespace hotgemm {
 
+// A thread that has read a stage with ordinary loads calls this before the stage is released, since TMA overwrites it
+// through the async proxy. While wgmmas run it costs nothing, but it does wait for loads from global memory.
+HOTGEMM_DEVICE void fence_stage_reads() { ptx::fence_async_proxy(); }
+
 template <class T, Major kWeight = Major::kK, Major kX = Major::kK, class S>
 HOTGEMM_DEVICE void multiply_slabs(S& sums, SharedAddress weight, SharedAddress x, bool accumulate) {
   const Descriptor<kWeight> a(weight);
@@ -117,6 +121,7 @@ class DecodedSteps {
       for (int i = 0; i < kMmasPerSlab; ++i) ptx::wgmma<Operand>(sums[s].octets, fragments[half][i], b[i], true);
     }
     ptx::wgmma_commit();
+    if (s == kStack - 1) fence_stage_reads();
     ptx::wgmma_wait<0>();
   }
 
@@ -214,12 +219,15 @@ class PromotedSteps {
         ptx::pin(factors[octet].y);
       }
     }
+    const bool last_reads = kBlocks && s == kStack - 1;
+    if (last_reads && kEarly == kOctets) fence_stage_reads();
     ptx::wgmma_wait<0>();
     partial_.pin();
     sums[s].for_each([&](float& sum, int octet, int e) {
       sum = fmaf(partial_.octets[octet][e], e % 2 == 0 ? factors[octet].x : factors[octet].y, sum);
       if (e == 3 && octet + kEarly < kOctets) factors[(octet + kEarly) % kOctets] = factors_of(octet + kEarly);
     });
+    if (last_reads && kEarly < kOctets) fence_stage_reads();
   }
 
   const Seat seat_;

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   ring.initialize(kNarrow ? kLoaders - 1 + (owns_x ? 0 : kWarpThreads) : kLoaders, 4 * row_groups * p.feed.share);
   sync_sharers(p.feed, [] { ptx::sync_block(); });
   // Narrow blocks are small enough for several products to wait on an SM, in the way of the one that can run.
-  if (!kNarrow) ptx::let_next_grid_start();
+  if (!kNarrow && p.feed.early_trigger) ptx::let_next_grid_start();
   // Sums may be sent once all have arrived here. Where the inbox is the ring, they arrive when they have left it.
   if (split && !inbox_reuses_ring) ptx::cluster_arrive();
   const auto wait_for_cluster = [&] {
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(swapped_max_threads(kFormat, kTokens), 1)
   }
   if (owns_x) prefetch_gain(p.raw, crew_warps * kWarpThreads);
   ptx::wait_for_previous_grid();
-  if (kNarrow) ptx::let_next_grid_start();
+  ptx::let_next_grid_start();
   const Finisher<kFormat, kTokens <= 16 ? 1 : 4> finisher(p.epilogue, tile.batch, tile.row + row,
                                                           lesser(p.rows - row, kGroupRows));
   const HeaderScales<kFormat, kTokens> scales{p.epilogue, tile.token};

@@ -65,7 +65,10 @@ class UprightBlockSteps {
         factor = ptx::load_shared<float>(stage + x_scales_ + 4 * (s * kStackRows + i / 2 * 8)) * block_scales_[i % 2];
         ptx::pin(factor);
       }
-      if (s == kStack - 1) fetch_block_scales(next_step);
+      if (s == kStack - 1) {
+        fence_stage_reads();
+        fetch_block_scales(next_step);
+      }
       ptx::wgmma_wait<0>();
       partial_.pin();
       sums[s].for_each([&](float& sum, int octet, int e) {

@@ -13,6 +13,7 @@ struct Call {
   const Plan& plan;
   const Device& device;
   bool constant_weight;
+  bool early_trigger;  // the next kernel may start before the previous one has ended
   uint8_t* scratch;
   void* stream;
 

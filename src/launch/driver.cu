@@ -45,6 +45,7 @@ Device describe(int index) {
                 static_cast<int>(properties.sharedMemPerBlockOptin)};
   device.dram_bytes_per_us = 2e-3 * attribute(cudaDevAttrMemoryClockRate) * properties.memoryBusWidth / 8;
   if (device.dram_bytes_per_us <= 0) device.dram_bytes_per_us = 1e6;  // some integrated GPUs report no clock
+  if (const Device* card = find_card(device.name)) device.tuning = card->tuning;
   device.clusters[1] = device.sms;
   if (device.is_hopper()) {
     check(cudaFuncSetAttribute(occupancy_probe, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
@@ -55,7 +56,18 @@ Device describe(int index) {
   return device;
 }
 
-// What a thread has learnt about one device. Being the thread's own, it needs no lock.
+// The calling thread's context. Only a thread that has none gets its device's primary context.
+unsigned long long context_id(int device_index) {
+  static const auto get_id = driver_function<PFN_cuCtxGetId_v12000>("cuCtxGetId");
+  unsigned long long id = 0;
+  if (get_id != nullptr && get_id(nullptr, &id) == CUDA_SUCCESS) return id;
+  check(cudaSetDevice(device_index), "selecting the device");
+  if (get_id == nullptr || get_id(nullptr, &id) != CUDA_SUCCESS)
+    check(cudaErrorDeviceUninitialized, "finding a context");
+  return id;
+}
+
+// What a thread has learnt in one context. Being the thread's own, it needs no lock.
 struct Known {
   Device device;
   std::set<void*> configured_kernels;
@@ -73,14 +85,12 @@ void configure_once(void* kernel) {
 }  // namespace
 
 const Device& current_device() {
-  thread_local std::map<int, Known> known;
+  thread_local std::map<unsigned long long, Known> known;
   int index = 0;
   check(cudaGetDevice(&index), "looking for a GPU");
-  auto found = known.find(index);
-  if (found == known.end()) {
-    check(cudaSetDevice(index), "selecting the device");
-    found = known.emplace(index, Known{describe(index), {}}).first;
-  }
+  const auto context = context_id(index);
+  auto found = known.find(context);
+  if (found == known.end()) found = known.emplace(context, Known{describe(index), {}}).first;
   current = &found->second;
   return current->device;
 }

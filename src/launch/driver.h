@@ -11,7 +11,7 @@
 
 namespace hotgemm::driver {
 
-// The calling thread's device. Call it first: it also binds that device's context to the thread.
+// The calling thread's device. Call it first: it also gives the thread a context, if it has none.
 const Device& current_device();
 
 // A three-dimensional tensor and the box that TMA moves, innermost dimension first.

@@ -137,8 +137,8 @@ Source scale_source(const Call& call, const InnerScales& scales) {
 
 Feed make_feed(const Call& call, const Operands& operands, Maps& maps) {
   const Plan& plan = call.plan;
-  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes,      plan.share(),
-            plan.own_x != 0,          {},          operands.inner_scales};
+  Feed feed{plan.steps(call.shape.k), plan.stages, plan.step_bytes,      plan.share(), plan.own_x != 0,
+            call.early_trigger,       {},          operands.inner_scales};
   const auto add = [&](StreamIndex index, Source source) {
     source.stream.constant = call.constant_weight && !source.stream.follows_tokens;
     feed.streams[index] = source.stream;

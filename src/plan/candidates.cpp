@@ -183,10 +183,11 @@ class Search {
 
   [[nodiscard]] bool is_sensible_swapped(const Choice& choice) const {
     const double blocks = tiles(choice) * choice.split;
-    const bool one_pass = token_tiles(choice) == 1 && choice.split == 1;
     if (shape_.batch_invariant) {
-      return choice.split == invariant_split() && (one_pass || blocks <= 4 * sms_ || choice.info().tokens >= 64);
+      const bool as_wide_as_needed = token_tiles(choice) == 1 || choice.info().tokens >= 64;
+      return choice.split == invariant_split() && (as_wide_as_needed || blocks <= 4 * sms_);
     }
+    const bool one_pass = token_tiles(choice) == 1 && choice.split == 1;
     if (choice.info().tokens < 40 && token_tiles(choice) > 20) return false;
     return one_pass || (blocks <= (token_tiles(choice) == 1 ? 4 : 2) * sms_ &&
                         2 * choice.split <= std::max(choice.steps(shape_.k), 2));

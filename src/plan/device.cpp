@@ -1,5 +1,6 @@
 #include "plan/device.h"
 
+#include <algorithm>
 #include <cctype>
 
 #include "kernels/sizes.h"
@@ -8,24 +9,53 @@
 namespace hotgemm {
 namespace {
 
-std::string simplified(std::string_view name) {
-  std::string letters;
+using Words = std::vector<std::string>;
+
+// The runs of letters and of digits, in capitals and without the brand.
+Words words_of(std::string_view name) {
+  Words words;
+  unsigned char previous = ' ';
   for (const unsigned char c : name) {
-    if (std::isalnum(c) != 0) letters += static_cast<char>(std::toupper(c));
+    const bool continues = std::isalnum(previous) != 0 && (std::isdigit(previous) != 0) == (std::isdigit(c) != 0);
+    previous = c;
+    if (std::isalnum(c) == 0) continue;
+    if (!continues) words.emplace_back();
+    words.back() += static_cast<char>(std::toupper(c));
+    if (words.back() == "NVIDIA" || words.back() == "GEFORCE") {
+      words.pop_back();
+      previous = ' ';
+    }
   }
-  for (const std::string_view brand : {"NVIDIA", "GEFORCE"}) {
-    if (letters.rfind(brand, 0) == 0) letters.erase(0, brand.size());
-  }
-  return letters;
+  return words;
+}
+
+// A card's first two words are its model, as in H 100. Any others, such as PCIE, may stand anywhere after them.
+bool is_called(const Words& card, const Words& name) {
+  const auto has = [&](const std::string& word) { return std::find(name.begin(), name.end(), word) != name.end(); };
+  return name.size() >= 2 && name[0] == card[0] && name[1] == card[1] && !has("LAPTOP") &&
+         std::all_of(card.begin(), card.end(), has);
 }
 
 }  // namespace
 
 const std::vector<Device>& known_cards() {
-  constexpr std::array<int, kMaxCluster + 1> kHopperClusters{0, 132, 66, 39, 30, 22, 17, 15, 15};
+  using Clusters = decltype(Device::clusters);
+  constexpr Clusters kOf132{0, 132, 66, 39, 30, 22, 17, 15, 15};
+  // Estimates for GPCs of 16 to 18 SMs and of 10 to 12. A card that is at hand is asked instead.
+  constexpr Clusters kOf114{0, 114, 57, 36, 28, 21, 15, 14, 14}, kOf78{0, 78, 39, 25, 18, 14, 11, 7, 7};
+  // A variant comes after its model.
   static const std::vector<Device> cards{
-      {"H100", 90, 132, kHopperSharedBytes, 3.35e6, kHopperClusters},
-      {"H200", 90, 132, kHopperSharedBytes, 4.8e6, kHopperClusters},
+      {"H100", 90, 132, kHopperSharedBytes, 3.35e6, kOf132},
+      {"H100 PCIe", 90, 114, kHopperSharedBytes, 2.0e6, kOf114},
+      {"H100 NVL", 90, 132, kHopperSharedBytes, 3.9e6, kOf132},
+      {"H200", 90, 132, kHopperSharedBytes, 4.8e6, kOf132},
+      {"H800", 90, 132, kHopperSharedBytes, 3.35e6, kOf132},
+      {"H800 PCIe", 90, 114, kHopperSharedBytes, 2.0e6, kOf114},
+      {"H800 NVL", 90, 132, kHopperSharedBytes, 3.9e6, kOf132},
+      {"H20", 90, 78, kHopperSharedBytes, 4.0e6, kOf78, {0.25}},
+      {"H20 3e", 90, 78, kHopperSharedBytes, 4.8e6, kOf78, {0.25}},
+      {"GH200", 90, 132, kHopperSharedBytes, 4.0e6, kOf132},
+      {"GH200 HBM3e", 90, 132, kHopperSharedBytes, 4.9e6, kOf132},
       {"A100", 80, 108, 163 * 1024, 2.0e6, {0, 108}},
       {"RTX 4090", 89, 128, 99 * 1024, 1.0e6, {0, 128}},
       {"B200", 100, 148, 227 * 1024, 8.0e6, {0, 148}},
@@ -34,12 +64,18 @@ const std::vector<Device>& known_cards() {
   return cards;
 }
 
+const Device* find_card(std::string_view name) {
+  const Words words = words_of(name);
+  const std::vector<Device>& cards = known_cards();
+  const auto found = std::find_if(cards.rbegin(), cards.rend(),
+                                  [&](const Device& card) { return is_called(words_of(card.name), words); });
+  return found != cards.rend() ? &*found : nullptr;
+}
+
 const Device& card_named(std::string_view name) {
+  if (const Device* card = find_card(name)) return *card;
   std::string names;
-  for (const Device& card : known_cards()) {
-    if (simplified(name).rfind(simplified(card.name), 0) == 0) return card;
-    names += (names.empty() ? "" : ", ") + card.name;
-  }
+  for (const Device& card : known_cards()) names += (names.empty() ? "" : ", ") + card.name;
   throw Error(HOTGEMM_INVALID_ARGUMENT, concat("card must be one of ", names, ", but is \"", name, '"'));
 }
 

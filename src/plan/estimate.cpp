@@ -159,7 +159,8 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   e.reread = ((plan.token_units > 1 ? all_weights : 0) + (plan.row_units > 1 ? all_x : 0)) / (all_weights + all_x);
   e.distinct = distinct_in_a_gpc(plan, weight, x);
   if (e.load == 1 && merges_unreliably(plan)) e.unmerged = requested_bytes / kL2BytesPerUs;
-  e.limits[kTensorCores] = e.load * e.steps * (groups * clocks_per_group(kernel) + gathering) / kClocksPerUs;
+  e.limits[kTensorCores] =
+      e.load * e.steps * (groups * clocks_per_group(kernel) / device.tuning.tensor_rate + gathering) / kClocksPerUs;
   e.limits[kIntake] = e.load * e.steps * (weight + x) / kIntakeBytesPerClock / kClocksPerUs;
   e.limits[kL2] = l2_bytes / kL2BytesPerUs;
   e.limits[kDram] = dram_bytes / dram_rate;

@@ -52,7 +52,7 @@ bool SolutionProduct::misses_hopper_code() const {
 }
 
 void SolutionProduct::enqueue(void* scratch, void* stream) const {
-  launch({problem_, shape_, plan_, *device_, false, static_cast<uint8_t*>(scratch), stream});
+  launch({problem_, shape_, plan_, *device_, false, false, static_cast<uint8_t*>(scratch), stream});
 }
 
 }  // namespace hotgemm

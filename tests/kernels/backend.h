@@ -37,6 +37,9 @@ std::vector<std::byte> download(const std::byte* from, size_t bytes);
 // Tells the twin what kernels may do with these bytes.
 void declare(const void* data, size_t bytes, Access access);
 
+// Whether the latest kernel triggered the next before its own wait. Only the twin can tell.
+std::optional<bool> triggered_early();
+
 // Waits for the kernels, and returns the device's complaint, if any.
 std::optional<std::string> finish();
 

@@ -56,6 +56,8 @@ std::vector<std::byte> download(const std::byte* from, size_t bytes) {
 
 void declare(const void* /*data*/, size_t /*bytes*/, Access /*access*/) {}
 
+std::optional<bool> triggered_early() { return std::nullopt; }
+
 std::optional<std::string> finish() {
   const cudaError_t status = cudaDeviceSynchronize();
   if (status == cudaSuccess) return std::nullopt;

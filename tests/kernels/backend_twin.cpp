@@ -30,6 +30,8 @@ void declare(const void* data, size_t bytes, Access access) {
                                                      : HOTGEMM_TWIN_INPUT);
 }
 
+std::optional<bool> triggered_early() { return hotgemm_twin_triggered_early() != 0; }
+
 // The twin's complaints come back from hotgemm_gemm itself.
 std::optional<std::string> finish() { return std::nullopt; }
 

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <map>
 #include <random>
 #include <set>
 
@@ -30,6 +31,15 @@ Shape random_shape(std::mt19937& random) {
   if (!is_quantized(shape.format)) shape.weight_layout = static_cast<Layout>(random() % 3);
   shape.raw_x_regular = shape.prepared && random() % 2 == 0;
   if (!shape.prepared) shape.x_layout = static_cast<Layout>(random() % 3);
+  if (!is_quantized(shape.format) && random() % 2 == 0) {
+    shape.batch = 2 + static_cast<int>(random() % (1U << random() % 10));
+    shape.weight_batched = random() % 4 != 0;
+    shape.x_batched = random() % 4 != 0;
+  }
+  if (shape.output == Output::kPlain) shape.output = static_cast<Output>(random() % 4);
+  shape.gated = shape.output == Output::kGated || (shape.output == Output::kGeneral && random() % 2 == 0);
+  if (shape.gated) shape.n = round_up(shape.n, shape.output == Output::kGated ? 32 : 2);
+  if (is_int4(shape.format)) shape.groups_per_step = std::array{0, 1, 2, 4}.at(random() % 4);
   return shape;
 }
 
@@ -122,10 +132,11 @@ TEST(Planner, TransposedOperandsAreReadInPlace) {
 
 TEST(Planner, EveryShapeHasAPlanThatFitsEveryCardAndLimit) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
-  for (int i = 0; i < 3000; ++i) {
+  for (int i = 0; i < 10000; ++i) {
     Shape shape = random_shape(random);
     shape.sm_limit = random() % 3 == 0 ? static_cast<int>(random() % 100) : 0;
-    shape.batch_invariant = random() % 4 == 0;
+    shape.batch_invariant = random() % 2 == 0;
+    shape.portable = random() % 8 == 0;
     const Device& card = known_cards()[random() % known_cards().size()];
     const Plan plan = best_plan(shape, card);
     SCOPED_TRACE(concat(shape.m, 'x', shape.n, 'x', shape.k, " on ", card.name, ": ", to_text(plan)));
@@ -137,11 +148,20 @@ TEST(Planner, EveryShapeHasAPlanThatFitsEveryCardAndLimit) {
   }
 }
 
+TEST(Planner, BatchInvarianceTakesAttentionInDecoding) {
+  Shape shape = product(1, 128, 4096);
+  shape.batch = 128;
+  shape.weight_batched = shape.x_batched = shape.batch_invariant = true;
+  shape.weight_layout = Layout::kMnMajor;
+  EXPECT_EQ(best_plan(shape, h100()).info().family, Family::kSwapped);
+}
+
 TEST(Planner, BatchInvarianceDividesKAlikeForEveryM) {
   std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   for (int i = 0; i < 200; ++i) {
     Shape shape = random_shape(random);
     shape.batch_invariant = true;
+    if (!suits_hopper_kernels(shape, h100())) continue;
     std::set<int> splits;
     for (const int m : {1, 7, 100, 3000}) {
       shape.m = m;
@@ -193,6 +213,31 @@ TEST(Cards, AreFoundAsPeopleWriteThem) {
   for (const char* name : {"h100", " H100 ", "NVIDIA H100 80GB HBM3"}) EXPECT_EQ(card_named(name).name, "H100");
   EXPECT_EQ(card_named("NVIDIA GeForce RTX-4090").capability, 89);
   EXPECT_THAT([] { card_named("V100"); }, ThrowsMessage<Error>(HasSubstr("H200")));
+}
+
+TEST(Cards, AreNotTakenForOthersWithLikeNames) {
+  const std::map<const char*, const char*> cards{{"NVIDIA H100 PCIe", "H100 PCIe"},
+                                                 {"h100-pcie-80gb", "H100 PCIe"},
+                                                 {"H100 80GB PCIe", "H100 PCIe"},
+                                                 {"NVIDIA H100 NVL", "H100 NVL"},
+                                                 {"h100sxm", "H100"},
+                                                 {"NVIDIA H20", "H20"},
+                                                 {"NVIDIA H20-3e", "H20 3e"},
+                                                 {"NVIDIA H200", "H200"},
+                                                 {"NVIDIA H800", "H800"},
+                                                 {"NVIDIA GH200 480GB", "GH200"},
+                                                 {"NVIDIA A100-SXM4-80GB", "A100"},
+                                                 {"nvidiageforcertx5090", "RTX 5090"}};
+  for (const auto& [name, card] : cards) EXPECT_EQ(card_named(name).name, card) << name;
+  for (const char* name : {"A1000", "NVIDIA RTX A1000", "H2000", "H10", "RTX 4090 Laptop GPU", ""}) {
+    EXPECT_EQ(find_card(name), nullptr) << name;
+  }
+}
+
+TEST(Cards, AnH20IsPricedAtItsOwnTensorRate) {
+  const Shape shape = product(8192, 8192, 8192);
+  const double teraflops = 2e-6 * 8192 * 8192 * 8192 / best_plan(shape, card_named("H20")).predicted_us;
+  EXPECT_THAT(teraflops, testing::AllOf(testing::Gt(100), testing::Lt(170)));
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ struct Settings {
   std::mutex turn;
   Device device = make_device(90, 132, 227 << 10, nullptr);
   std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): runs must repeat
+  Stream stream;
 };
 
 Settings& settings() {
@@ -61,8 +62,9 @@ const Device& current_device() { return settings().device; }
 
 void launch(const Kernel& kernel, const void* params, const Grid& grid, void* /*stream*/) {
   const std::scoped_lock lock(settings().turn);
-  const twin::Launch launch{settings().device, kernel, params, grid, settings().random};
+  const twin::Launch launch{settings().device, kernel, params, grid, settings().random, settings().stream};
   twin::check_limits(launch.device, kernel, grid);
+  launch.stream.begin_kernel(grid.overlap);
 
   // One cluster at a time, in any order: no block may count on another cluster's being resident.
   std::vector<int> order(grid.blocks / grid.cluster);
@@ -92,4 +94,10 @@ void hotgemm_twin_declare(const void* data, size_t bytes, hotgemm_twin_access ac
 void hotgemm_twin_forget_ranges() {
   const std::scoped_lock lock(settings().turn);
   hotgemm::twin::declared_ranges.clear();
+  settings().stream = {};
+}
+
+int hotgemm_twin_triggered_early() {
+  const std::scoped_lock lock(settings().turn);
+  return settings().stream.triggered_early() ? 1 : 0;
 }

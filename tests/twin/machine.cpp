@@ -76,7 +76,7 @@ Cluster::Cluster(const Launch& of, int first_block) : launch(of), blocks(of.grid
     block.index = first_block + rank;
     block.rank = rank++;
     block.shared.assign(launch.grid.shared_bytes, kPoison);
-    block.writes.resize(block.shared.size() / kChunkBytes + 1);
+    block.accesses.resize(block.shared.size() / kChunkBytes + 1);
     block.threads.resize(threads);
     block.warps.resize(warps);
     block.warpgroups.resize(threads / kWarpgroupThreads);

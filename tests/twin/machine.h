@@ -13,6 +13,7 @@
 #include "fiber.h"
 #include "launch/driver.h"
 #include "plan/error.h"
+#include "stream.h"
 
 namespace hotgemm::twin {
 
@@ -70,7 +71,8 @@ struct Thread {
   const Reason* asleep = nullptr;
 
   int cluster_arrivals = 0, cluster_waits = 0;
-  int proxy_fences = 0;
+  uint64_t proxy_fence = 0;              // when it last ran one
+  std::vector<uint32_t> unfenced_reads;  // the chunks of shared memory that it has read since
   bool wgmma_fenced = false;
   CommitGroups copy_groups, store_groups, wgmma_groups;
   std::vector<Copy> copies;
@@ -97,7 +99,8 @@ struct Warp {
 struct Wgmma {
   WgmmaShape shape{};
   bool from_registers = false;
-  int threads = 0;  // that have issued it
+  int threads = 0;                    // that have issued it
+  uint64_t proxy_fence = UINT64_MAX;  // the earliest of their latest ones
   std::array<void*, kWarpgroupThreads> d{};
   std::array<const uint4*, kWarpgroupThreads> a{};
   std::array<uint4, kWarpgroupThreads> a_at_issue{};
@@ -129,10 +132,12 @@ struct Mbarrier {
   Sleepers sleepers;
 };
 
-// The last ordinary write to 16 bytes of shared memory. TMA and wgmma see it once its thread has fenced again.
-struct Write {
-  int thread = -1;
-  int proxy_fences = 0;
+// The ordinary accesses to 16 bytes of shared memory. TMA and wgmma work through another proxy, so a proxy fence must
+// come between: in the thread that made the access, or in the one of its block that starts the asynchronous work.
+struct Accesses {
+  int writer = -1;
+  uint64_t written = 0, read = 0;  // when, at the latest
+  int unfenced_reads = 0;
 };
 
 struct Block {
@@ -143,7 +148,8 @@ struct Block {
   int live_warps = 0;
 
   std::vector<std::byte> shared;
-  std::vector<Write> writes;
+  std::vector<Accesses> accesses;
+  uint64_t clock = 0;  // counts accesses and proxy fences
   std::deque<Mbarrier> mbarriers;
   std::array<NamedBarrier, 16> named_barriers;
   int incoming_copies = 0;
@@ -159,6 +165,7 @@ struct Launch {
   const void* params;
   driver::Grid grid;
   std::mt19937_64& random;
+  Stream& stream;
 };
 
 class Cluster {
@@ -207,6 +214,9 @@ inline Running running;
 inline Cluster& this_cluster() { return *running.cluster; }
 inline Thread& this_thread() { return *running.thread; }
 inline Block& this_block() { return *running.thread->block; }
+
+// Whether the running block knows that the previous grid has ended.
+inline bool has_waited() { return !this_cluster().launch.grid.overlap || this_block().waited_for_previous_grid; }
 
 // Lets other threads run first.
 void yield();

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 #include <utility>
 
 namespace hotgemm::twin {
@@ -13,7 +14,17 @@ constexpr uint32_t kOffsetMask = (1U << kRankShift) - 1;
 // Records a write of at most one chunk by `thread`, which TMA and wgmma must not read before that thread's next fence.
 std::byte* written_by(const Thread& thread, Place place, size_t bytes, size_t alignment) {
   std::byte* data = place.bytes(bytes, alignment);
-  place.last_write() = {thread.index, thread.proxy_fences};
+  place.accesses().writer = thread.index;
+  place.accesses().written = ++place.block.clock;
+  return data;
+}
+
+// Records a read likewise, which TMA must not overwrite before a fence.
+const std::byte* read_by(Thread& thread, Place place, size_t bytes, size_t alignment) {
+  const std::byte* data = place.bytes(bytes, alignment);
+  place.accesses().read = ++place.block.clock;
+  ++place.accesses().unfenced_reads;
+  thread.unfenced_reads.push_back(place.chunk());
   return data;
 }
 
@@ -61,21 +72,31 @@ Place remote(ClusterAddress address) {
   return {block, bits & kOffsetMask};
 }
 
-const std::byte* Place::async_chunk(const char* reader) const {
+const std::byte* Place::async_chunk(const char* reader, uint64_t fence) const {
   const std::byte* data = bytes(kChunkBytes, kChunkBytes);
-  const Write& write = last_write();
-  if (write.thread >= 0 && block.threads[write.thread].proxy_fences == write.proxy_fences) {
-    fail(reader, " reads shared offset ", offset - kSharedStart, ", which thread ", write.thread, " of block ",
+  const Accesses& last = accesses();
+  if (last.writer >= 0 && std::max(block.threads[last.writer].proxy_fence, fence) < last.written) {
+    fail(reader, " reads shared offset ", offset - kSharedStart, ", which thread ", last.writer, " of block ",
          block.index, " wrote with no fence_async_proxy after it");
   }
   return data;
+}
+
+void Place::check_async_overwrite(int count) const {
+  const uint64_t fence = &block == &this_block() ? this_thread().proxy_fence : 0;
+  for (uint32_t i = chunk(); i < chunk() + count / kChunkBytes; ++i) {
+    if (block.accesses[i].unfenced_reads > 0 && fence < block.accesses[i].read) {
+      fail("TMA overwrites shared offset ", i * kChunkBytes, " of block ", block.index,
+           ", which was read with no fence_async_proxy after it");
+    }
+  }
 }
 
 void send(Place to, int bytes, Place barrier, std::function<void()> write) {
   if (&to.block != &barrier.block) fail("the data and its mbarrier are in different blocks");
   if (!barrier.mbarrier().fenced) fail("counts bytes on an mbarrier with no fence_barrier_init after its init");
   std::fill_n(to.bytes(bytes, kChunkBytes), bytes, kPoison);
-  std::fill_n(&to.last_write(), bytes / kChunkBytes, Write{});
+  for (Accesses& last : std::span(&to.accesses(), bytes / kChunkBytes)) last.writer = -1;
   ++to.block.incoming_copies;
   this_cluster().later([=, write = std::move(write)] {
     write();
@@ -98,13 +119,15 @@ void check_global(const void* address, size_t bytes, size_t alignment, Direction
     constant |= range.access == HOTGEMM_TWIN_CONSTANT;
   }
   if (!allowed) fail(verb, bytes, " bytes at ", address, ", outside every ", write ? "output" : "operand");
-  if (this_cluster().launch.grid.overlap && !this_block().waited_for_previous_grid && !constant) {
+  Stream& stream = this_cluster().launch.stream;
+  if (!has_waited() && !constant && (write || stream.may_be_unwritten(begin))) {
     fail(verb, "global memory before wait_for_previous_grid");
   }
+  if (write) stream.note_write(begin);
 }
 
 void load_shared(void* value, SharedAddress from, size_t bytes, size_t alignment) {
-  std::memcpy(value, local(from).bytes(bytes, alignment), bytes);
+  std::memcpy(value, read_by(this_thread(), local(from), bytes, alignment), bytes);
 }
 
 void store_shared(SharedAddress to, const void* value, size_t bytes, size_t alignment) {
@@ -128,7 +151,8 @@ uint4 load_matrices(SharedAddress row, bool transpose) {
   converge("ldmatrix", mine, [&](const auto& lanes) {
     for (int lane = 0; lane < kWarpThreads; ++lane) {
       std::array<uint16_t, 8> values;
-      load_shared(values.data(), lanes(lane).row, kChunkBytes, kChunkBytes);
+      Thread& reader = this_thread().warp->lanes[lane];
+      std::memcpy(values.data(), read_by(reader, local(lanes(lane).row), kChunkBytes, kChunkBytes), kChunkBytes);
       for (int column = 0; column < 8; ++column) matrix_element(lanes, lane, column, transpose) = values[column];
     }
   });

@@ -30,10 +30,14 @@ struct Place {
     return &block.shared[offset - kSharedStart];
   }
 
-  [[nodiscard]] Write& last_write() const { return block.writes[(offset - kSharedStart) / kChunkBytes]; }
+  [[nodiscard]] uint32_t chunk() const { return (offset - kSharedStart) / kChunkBytes; }
+  [[nodiscard]] Accesses& accesses() const { return block.accesses[chunk()]; }
 
-  // The 16 bytes here, for TMA or wgmma to read.
-  [[nodiscard]] const std::byte* async_chunk(const char* reader) const;
+  // The 16 bytes here, for TMA or wgmma to read, started by threads that last ran a proxy fence at `fence`.
+  [[nodiscard]] const std::byte* async_chunk(const char* reader, uint64_t fence) const;
+
+  // Fails unless the running thread may have TMA overwrite `count` bytes from here on.
+  void check_async_overwrite(int count) const;
 
   [[nodiscard]] Mbarrier& mbarrier() const;
 };

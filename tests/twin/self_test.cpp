@@ -138,9 +138,10 @@ TEST_F(Twin, EnforcesTheDependentLaunchRule) {
       load_global<int>(word.data());
     });
   };
-  EXPECT_EQ(read_after_warp_0(true), "");
   EXPECT_THAT(read_after_warp_0(false), HasSubstr("before wait_for_previous_grid"));
+  EXPECT_EQ(read_after_warp_0(true), "");
   EXPECT_THAT(run(kOverlapped, [] {}), HasSubstr("exits without wait_for_previous_grid"));
+  hotgemm_twin_forget_ranges();
   hotgemm_twin_declare(word.data(), sizeof(word), HOTGEMM_TWIN_CONSTANT);
   EXPECT_EQ(read_after_warp_0(false), "");
 }
@@ -200,6 +201,44 @@ TEST_F(Twin, ATmaStoreNeedsItsFenceAndItsWait) {
   EXPECT_THAT(store(true, true), HasSubstr("changed while"));
   EXPECT_EQ(store(true, false), "");
   EXPECT_THAT(word, testing::ElementsAre(5, 6, 7, 0));
+}
+
+TEST_F(Twin, TmaOverwritesWhatWasReadOnlyAfterAFence) {
+  const CUtensorMap map = driver::tensor_map(
+      {CU_TENSOR_MAP_DATA_TYPE_UINT32, word.data(), {4, 1, 1}, {16, 16}, {4, 1, 1}, CU_TENSOR_MAP_SWIZZLE_NONE});
+  const auto overwrite = [&](int fencing_thread, bool fences_too_soon = false) {
+    return run(kWarp, [&] {
+      const SharedAddress barrier = shared_base() + 128;
+      if (fences_too_soon) fence_async_proxy();
+      sync_warp();
+      if (thread_index() == 1) load_shared<float>(shared_base());
+      sync_warp();
+      if (thread_index() == fencing_thread) fence_async_proxy();
+      sync_warp();
+      if (thread_index() != 0) return;
+      barrier_init(barrier, 1);
+      fence_barrier_init();
+      barrier_expect(barrier, 16);
+      tma_load(shared_base(), map, {0, 0, 0}, barrier, Eviction::kNormal);
+      barrier_wait(barrier, 0);
+    });
+  };
+  EXPECT_EQ(overwrite(0), "");
+  EXPECT_EQ(overwrite(1), "");
+  EXPECT_THAT(overwrite(2), HasSubstr("read with no fence_async_proxy"));
+  EXPECT_THAT(overwrite(2, true), HasSubstr("read with no fence_async_proxy"));
+}
+
+TEST_F(Twin, KnowsWhichKernelsMayStillRun) {
+  const auto read_early_two_kernels_after_the_write = [&](bool early_trigger) {
+    hotgemm_twin_forget_ranges();
+    EXPECT_EQ(run(kOverlapped, [&] { wait_for_previous_grid(), store_global(word.data(), 1); }), "");
+    EXPECT_EQ(run(kOverlapped, [&] { early_trigger ? let_next_grid_start() : void(), wait_for_previous_grid(); }), "");
+    EXPECT_EQ(hotgemm_twin_triggered_early() != 0, early_trigger);
+    return run(kOverlapped, [&] { load_global<int>(word.data()), wait_for_previous_grid(); });
+  };
+  EXPECT_EQ(read_early_two_kernels_after_the_write(false), "");
+  EXPECT_THAT(read_early_two_kernels_after_the_write(true), HasSubstr("before wait_for_previous_grid"));
 }
 
 // The product's kernels, which also run on a GPU, vouch for the layouts that they use. This covers 8-bit operands and

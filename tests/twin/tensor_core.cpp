@@ -54,13 +54,14 @@ Slice<kType, kSide> from_registers(const Registers& registers_of) {
 // A matrix descriptor, and the ISA's canonical layouts.
 class Descriptor {
  public:
-  Descriptor(Block& block, uint64_t bits, bool mn_major)
+  Descriptor(Block& block, uint64_t bits, bool mn_major, uint64_t fence)
       : block_(block),
         start_(field(bits, 0)),
         leading_(field(bits, 16)),
         stride_(field(bits, 32)),
         span_(std::array{16, 128, 64, 32}[bits >> 62]),
-        mn_major_(mn_major) {}
+        mn_major_(mn_major),
+        fence_(fence) {}
 
   static bool is_modelled(uint64_t bits) { return (bits & ~0xc0003fff'3fff3fffULL) == 0; }
 
@@ -101,12 +102,13 @@ class Descriptor {
   }
 
   [[nodiscard]] const std::byte* chunk(uint32_t offset) const {
-    return Place{block_, swizzled(start_ + offset, span_)}.async_chunk("wgmma");
+    return Place{block_, swizzled(start_ + offset, span_)}.async_chunk("wgmma", fence_);
   }
 
   Block& block_;
   uint32_t start_, leading_, stride_, span_;
   bool mn_major_;
+  uint64_t fence_;
 };
 
 // Adds a * b to one fragment of each lane's accumulators. Sums of 32 products of int8 are exact in a float.
@@ -141,9 +143,9 @@ void execute(Block& block, const Wgmma& op) {
   for (int warp = 0; warp < kWarps; ++warp) {
     a[warp] = op.from_registers
                   ? from_registers<kType, kRows>([&](int lane) { return op.a[warp * kWarpThreads + lane]; })
-                  : Descriptor(block, shape.a, shape.transpose_a).slice<kType, kRows>(warp * kRows);
+                  : Descriptor(block, shape.a, shape.transpose_a, op.proxy_fence).slice<kType, kRows>(warp * kRows);
   }
-  const Descriptor b_descriptor(block, shape.b, shape.transpose_b);
+  const Descriptor b_descriptor(block, shape.b, shape.transpose_b, op.proxy_fence);
   for (int fragment = 0; fragment < shape.columns / 8; ++fragment) {
     const Slice<kType, 8> b = b_descriptor.slice<kType, 8>(8 * fragment);
     for (int warp = 0; warp < kWarps; ++warp) {
@@ -201,6 +203,7 @@ void wgmma(const WgmmaShape& shape, void* d, const uint4* a) {
     fail("the threads of a warpgroup disagree on a wgmma");
   }
   const int index = thread.index % kWarpgroupThreads;
+  op.proxy_fence = std::min(op.proxy_fence, thread.proxy_fence);
   op.d[index] = d;
   op.a[index] = a;
   if (a) op.a_at_issue[index] = *a;

@@ -125,4 +125,8 @@ void wait_for_previous_grid() {
   this_block().waited_for_previous_grid = true;
 }
 
+void let_next_grid_start() {
+  if (!has_waited()) this_cluster().launch.stream.note_early_trigger();
+}
+
 }  // namespace hotgemm::ptx

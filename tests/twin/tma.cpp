@@ -72,10 +72,10 @@ class Box {
   }
 
   // Reads the tile, and returns the bytes that a store would write.
-  [[nodiscard]] std::vector<std::byte> read(Place tile) const {
+  [[nodiscard]] std::vector<std::byte> read(Place tile, uint64_t fence) const {
     std::vector<std::byte> image(bytes());
     for_each_chunk([&](uint32_t offset, std::byte* /*global*/, size_t inside) {
-      if (inside > 0) std::memcpy(&image[offset], chunk(tile, offset).async_chunk("a TMA store"), inside);
+      if (inside > 0) std::memcpy(&image[offset], chunk(tile, offset).async_chunk("a TMA store", fence), inside);
     });
     return image;
   }
@@ -126,6 +126,7 @@ class Box {
 
 void start_load(const Box& box, Place tile, Place barrier) {
   static_cast<void>(tile.bytes(box.bytes(), kTileAlignment));
+  tile.check_async_overwrite(box.bytes());
   send(tile, box.bytes(), barrier, [=] { box.load(tile); });
 }
 
@@ -206,8 +207,8 @@ void tma_store(const CUtensorMap& map, int3 at, SharedAddress from) {
   static_cast<void>(tile.bytes(box.bytes(), kTileAlignment));
   box.check(Direction::kWrite);
   // TMA may read at any time until the wait, so the tile must be the same at both ends.
-  this_thread().stores.emplace_back([=, image = box.read(tile)] {
-    if (box.read(tile) != image) {
+  this_thread().stores.emplace_back([=, image = box.read(tile, this_thread().proxy_fence)] {
+    if (box.read(tile, UINT64_MAX) != image) {
       fail("the tile at shared offset ", tile.offset - kSharedStart, " of block ", tile.block.index,
            " changed while a TMA store was reading it");
     }
@@ -223,7 +224,9 @@ void tma_store_commit() {
 
 void fence_async_proxy() {
   require_hopper("fence.proxy.async");
-  ++this_thread().proxy_fences;
+  Thread& thread = this_thread();
+  thread.proxy_fence = ++this_block().clock;
+  for (const uint32_t chunk : std::exchange(thread.unfenced_reads, {})) --this_block().accesses[chunk].unfenced_reads;
 }
 
 }  // namespace hotgemm::ptx

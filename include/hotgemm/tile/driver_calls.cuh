@@ -1,4 +1,4 @@
-// Two questions for CUDA that the library and the tile layer share.
+// The questions for CUDA that the library and the tile layer share.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -8,15 +8,19 @@
 
 namespace hotgemm {
 
-// For a tensor of three dimensions, innermost first. The function is looked up, so that nothing needs to link libcuda.
+// A function of the driver, or null. It is looked up, so that nothing needs to link libcuda.
+template <class Function>
+Function driver_function(const char* name) {
+  void* entry = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &entry, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function>(entry);
+}
+
+// For a tensor of three dimensions, innermost first.
 inline CUresult encode_tensor_map(CUtensorMap& map, CUtensorMapDataType type, const void* data, const uint64_t* sizes,
                                   const uint64_t* pitches, const uint32_t* box, CUtensorMapSwizzle swizzle,
                                   CUtensorMapL2promotion promotion) {
-  static const auto encode = [] {
-    void* entry = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
-  }();
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return CUDA_ERROR_NOT_FOUND;
   constexpr uint32_t kEveryElement[3] = {1, 1, 1};
   return encode(&map, type, 3, const_cast<void*>(data), sizes, pitches, box, kEveryElement,

@@ -20,5 +20,10 @@ enum hotgemm_twin_access {
 
 // While any range is declared, a kernel that touches global memory outside all of them, or writes an input, fails.
 HOTGEMM_API void hotgemm_twin_declare(const void* data, size_t bytes, hotgemm_twin_access access);
+
+// Also puts an unknown kernel ahead of the next launch, so that all but constants must be waited for.
 HOTGEMM_API void hotgemm_twin_forget_ranges();
+
+// Whether the latest kernel let the next one start before it had itself waited for the previous one.
+HOTGEMM_API int hotgemm_twin_triggered_early();
 }

@@ -165,7 +165,7 @@ void arrive_threads(int id, int threads);
 void cluster_arrive();
 void cluster_wait();
 void wait_for_previous_grid();
-inline void let_next_grid_start() {}
+void let_next_grid_start();
 
 template <int kRegisters>
 void shrink_registers() {
