@@ -4,7 +4,7 @@ set(HOTGEMM_HOST_SOURCES
     api/footprint.cpp
     api/gemm.cpp
     api/weights.cpp
-    launch/feed.cpp
+    launch/mainloop.cpp
     launch/launch.cpp
     launch/staging.cpp
     plan/candidates.cpp

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "api/footprint.h"
-#include "kernels/packed_layout.h"
+#include "formats/packed_layout.h"
 #include "kernels/params.h"
 
 namespace hotgemm {

@@ -24,10 +24,10 @@ std::string why(const Plan& plan, const Shape& shape, const Device& device) {
     text += concat("; ", plan.units * plan.share(), " tiles alone would not fill ", device.sms, " SMs evenly");
   if (shape.batch_invariant) text += "; K is divided alike for every M";
   if (plan.scratch.prepared_x) text += "; a small kernel norms, reorders or quantizes x first";
-  if (plan.own_x != 0) text += "; each block norms or quantizes x for itself";
+  if (plan.fused_prologue != 0) text += "; each block norms or quantizes x for itself";
   if (shape.format == Format::kF32) {
     text += "; each fp32 value is split into three bf16 terms first";
-  } else if (plan.scratch.packed_x || plan.scratch.packed_weight) {
+  } else if (plan.scratch.relaid_x || plan.scratch.relaid_weight) {
     text += "; an operand's strides or alignment call for a copy";
   }
   return text;
@@ -36,8 +36,8 @@ std::string why(const Plan& plan, const Shape& shape, const Device& device) {
 std::string describe_as(const std::string& text, const std::string& kernel, std::string_view family, int tokens,
                         const Plan& plan, const Device& device, const std::string& reason) {
   std::vector<std::string> packs;
-  if (plan.scratch.packed_x || plan.scratch.prepared_x) packs.emplace_back("x");
-  if (plan.scratch.packed_weight) packs.emplace_back("weight");
+  if (plan.scratch.relaid_x || plan.scratch.prepared_x) packs.emplace_back("x");
+  if (plan.scratch.relaid_weight) packs.emplace_back("weight");
   // clang-format off
   return concat(
       R"({"plan": )", json_string(text), R"(, "kernel": )", json_string(kernel), R"(, "family": )", json_string(family),

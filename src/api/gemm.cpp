@@ -72,7 +72,7 @@ void gemm(const Request& request, void* scratch, size_t scratch_bytes, void* str
     require(reinterpret_cast<uintptr_t>(scratch) % 16 == 0, "scratch must be aligned to 16 bytes");
   }
   check_memory(request.given, scratch, plan.scratch.bytes);
-  const bool callers_weight = !plan.scratch.packed_weight && request.problem.weight.data == request.given.weight.data;
+  const bool callers_weight = !plan.scratch.relaid_weight && request.problem.weight.data == request.given.weight.data;
   const bool constant_weight = request.options.constant_weight != 0;
   launch({request.problem, request.shape, plan, device, constant_weight && callers_weight,
           constant_weight && request.options.safe_launch_order == 0, static_cast<uint8_t*>(scratch), stream});

@@ -4,8 +4,8 @@
 #include "api/check.h"
 #include "api/footprint.h"
 #include "api/status.h"
+#include "formats/plain_layout.h"
 #include "kernels/params.h"
-#include "kernels/plain_layout.h"
 #include "launch/kernels.h"
 
 namespace hotgemm {

@@ -3,8 +3,8 @@
 
 #include <hotgemm/hotgemm.h>
 
+#include "kernels/scheduler/tile_order.h"
 #include "kernels/sizes.h"
-#include "kernels/tile_order.h"
 
 namespace hotgemm {
 
@@ -32,7 +32,7 @@ struct Rows {
 };
 
 // out = activation(alpha * token_scale * row_scale * sum + bias) + beta * addend. Absent parts have null data.
-struct Epilogue {
+struct EpilogueParams {
   Matrix out, addend, bias;
   const float* row_scales;
   const float* token_scales;  // padded to an even count
@@ -74,7 +74,7 @@ struct RawX {
 
 // How one loader warp walks its tensor map. Each step takes `boxes` boxes, which lie side by side in the innermost
 // dimension.
-struct Stream {
+struct TmaOperand {
   int offset;  // of its first box within a step's shared memory
   int boxes, box_bytes, box_distance;
   int landing_bytes;  // of a step: fewer than the boxes take up, where the operand is smaller than a tile
@@ -83,41 +83,41 @@ struct Stream {
   int inner_step, middle_step;
   // The blocks that multicast it to each other: how many, the first such set's ranks as bits, and the shift to the
   // next.
-  int sharers, ranks, next_ranks;
+  int multicast, ranks, next_ranks;
   uint8_t axis;  // the dimension that the tile's position goes into
   bool follows_tokens, halved, batched, read_once;
   bool constant;  // may be loaded before the previous kernel has ended
 };
 
-enum StreamIndex : uint8_t { kWeightStream, kXStream, kScaleStream, kStreams };
+enum OperandIndex : uint8_t { kWeightOperand, kXOperand, kScaleOperand, kOperands };
 
 // TMA takes several times as long over a row that it must fill with zeros as over one that it reads. So a ragged last
 // tile has a smaller box. What its stage holds beyond that goes into sums that are dropped.
 struct Maps {
-  CUtensorMap usual[kStreams], ragged[kScaleStream];
+  CUtensorMap usual[kOperands], ragged[kScaleOperand];
 };
 
 // The ring of the kernels that use TMA. A stage holds one step.
-struct Feed {
+struct MainloopParams {
   int steps, stages, step_bytes;
-  int share;   // blocks that multicast one operand or the other among them
-  bool own_x;  // then x's stream has only an offset, from the start of shared memory
+  int share;            // blocks that multicast one operand or the other among them
+  bool fused_prologue;  // then x's stream has only an offset, from the start of shared memory
   bool early_trigger;
-  Stream streams[kStreams];
+  TmaOperand operands[kOperands];
   InnerScales scales;
 };
 
 // Blocks of a cluster are numbered member * split + slice: members share operands, and slices divide K.
 struct SwappedParams {
   Divisor cluster, split, row_groups;
-  int rows;          // of a tile
-  int ways, crew;    // see swapped.cuh
-  int inbox_offset;  // from the start of the ring; 0 means that the inbox reuses it
+  int rows;                               // of a tile
+  int k_partitions, epilogue_warpgroups;  // see swapped.cuh
+  int reduction_offset;                   // from the start of the ring; 0 means that the inbox reuses it
   TileOrder order;
-  Feed feed;
+  MainloopParams mainloop;
   Operand weight, x;  // for what goes without a tensor map
   RawX raw;           // for a block that owns its x
-  Epilogue epilogue;
+  EpilogueParams epilogue;
   Maps maps;
 };
 
@@ -126,8 +126,8 @@ struct PersistentParams {
   Output output;
   int staged_pieces;  // upright: how many a warp has room for
   TileOrder order;
-  Feed feed;
-  Epilogue epilogue;
+  MainloopParams mainloop;
+  EpilogueParams epilogue;
   Maps maps;
   CUtensorMap out_map;
 };
@@ -136,7 +136,7 @@ struct DirectParams {
   Operand weight, x;
   Divisor split, row_tiles;
   bool constant_weight;
-  Epilogue epilogue;
+  EpilogueParams epilogue;
 };
 
 struct PortableParams {
@@ -144,10 +144,10 @@ struct PortableParams {
   int steps;
   InnerScales scales;
   TileOrder order;
-  Epilogue epilogue;
+  EpilogueParams epilogue;
 };
 
-struct PackParams {
+struct RelayoutParams {
   Matrix from;
   uint8_t* to;  // [batch][row] of `row_bytes`
   int64_t row_bytes;

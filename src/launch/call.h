@@ -39,7 +39,7 @@ struct Operands {
 Operands stage_operands(const Call& call);
 
 // Describes the ring and its loaders, and encodes their tensor maps.
-Feed make_feed(const Call& call, const Operands& operands, Maps& maps);
+MainloopParams make_mainloop(const Call& call, const Operands& operands, Maps& maps);
 CUtensorMap make_out_map(const Call& call);
 
 // Enqueues everything.

@@ -1,7 +1,7 @@
 // The compiled kernels, as the host sees them. Each function is defined in a .cu file of its own.
 #pragma once
 
-#include "kernels/format.h"
+#include "formats/format.h"
 #include "launch/driver.h"
 
 namespace hotgemm {
@@ -14,7 +14,7 @@ driver::Kernel wide_dense_kernel(int index);
 driver::Kernel wide_quantized_kernel(int index);
 driver::Kernel portable_kernel(int index);
 
-driver::Kernel pack_kernel(Format format);
+driver::Kernel relayout_kernel(Format format);
 
 // `dtype` is that of x and the gain where both have aligned, contiguous 16-bit rows, and otherwise 0.
 driver::Kernel prepare_kernel(Activations to, int dtype);

@@ -22,9 +22,9 @@ TileOrder make_tile_order(const Plan& plan) {
           plan.info().tokens};
 }
 
-static_assert(kStackRows == 1 << 7);
+static_assert(kRepeatRows == 1 << 7);
 
-Epilogue make_epilogue(const Call& call, const Operands& operands) {
+EpilogueParams make_epilogue(const Call& call, const Operands& operands) {
   const hotgemm_problem& problem = call.problem;
   const Matrix& out = problem.out;
   const bool paired = out.column_stride == 1 && (problem.m == 1 || out.row_stride % 2 == 0) &&
@@ -50,7 +50,7 @@ void launch(const Call& call) {
   const Plan& plan = call.plan;
   const Operands operands = stage_operands(call);
   const TileOrder order = make_tile_order(plan);
-  const Epilogue epilogue = make_epilogue(call, operands);
+  const EpilogueParams epilogue = make_epilogue(call, operands);
   const bool quantized = is_quantized(call.shape.format);
   const Family family = plan.info().family;
   const auto run = [&](const driver::Kernel& kernel, const auto& params) {
@@ -72,9 +72,9 @@ void launch(const Call& call) {
                            Divisor(plan.split),
                            Divisor(plan.row_groups()),
                            plan.rows,
-                           plan.ways,
-                           plan.crew,
-                           plan.inbox_offset,
+                           plan.k_partitions,
+                           plan.epilogue_warpgroups,
+                           plan.reduction_offset,
                            order,
                            {},
                            operands.weight,
@@ -82,13 +82,13 @@ void launch(const Call& call) {
                            operands.raw,
                            epilogue,
                            {}};
-      params.feed = make_feed(call, operands, params.maps);
+      params.mainloop = make_mainloop(call, operands, params.maps);
       return run(quantized ? swapped_quantized_kernel(plan.kernel) : swapped_dense_kernel(plan.kernel), params);
     }
     case Family::kWide:
     case Family::kUpright: {
       PersistentParams params{Divisor(plan.cluster()), plan.output, plan.staged_pieces, order, {}, epilogue, {}, {}};
-      params.feed = make_feed(call, operands, params.maps);
+      params.mainloop = make_mainloop(call, operands, params.maps);
       if (plan.output != Output::kGeneral) params.out_map = make_out_map(call);
       return run(quantized ? wide_quantized_kernel(plan.kernel) : wide_dense_kernel(plan.kernel), params);
     }

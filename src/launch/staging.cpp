@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kernels/packed_layout.h"
+#include "formats/packed_layout.h"
 #include "kernels/sizes.h"
 #include "launch/call.h"
 #include "launch/kernels.h"
@@ -33,19 +33,20 @@ Operand in_scratch(const Call& call, const Region& region, int rows, bool batche
       call.scratch + region.offset, batched ? rows * region.row_bytes : 0, region.row_bytes, 0, region.row_bytes, true};
 }
 
-Operand pack(const Call& call, const Matrix& from, int rows, bool batched, const Region& to) {
-  const int row_tiles = ceil_div(rows, kPackTile);
-  const int k_tiles = ceil_div(call.shape.k, kPackTile);
-  const PackParams params{from,
-                          call.scratch + to.offset,
-                          to.row_bytes,
-                          rows,
-                          call.shape.k,
-                          (batched ? call.shape.batch : 1) * row_tiles * k_tiles,
-                          Divisor(row_tiles),
-                          Divisor(k_tiles)};
-  driver::launch(pack_kernel(call.shape.format), &params,
-                 looping_grid(call, params.tiles, kPackThreads, kPackTile * (kPackTile + 1) * 4), call.stream);
+Operand relayout(const Call& call, const Matrix& from, int rows, bool batched, const Region& to) {
+  const int row_tiles = ceil_div(rows, kRelayoutTile);
+  const int k_tiles = ceil_div(call.shape.k, kRelayoutTile);
+  const RelayoutParams params{from,
+                              call.scratch + to.offset,
+                              to.row_bytes,
+                              rows,
+                              call.shape.k,
+                              (batched ? call.shape.batch : 1) * row_tiles * k_tiles,
+                              Divisor(row_tiles),
+                              Divisor(k_tiles)};
+  driver::launch(relayout_kernel(call.shape.format), &params,
+                 looping_grid(call, params.tiles, kRelayoutThreads, kRelayoutTile * (kRelayoutTile + 1) * 4),
+                 call.stream);
   return in_scratch(call, to, rows, batched);
 }
 
@@ -88,8 +89,8 @@ Operands stage_operands(const Call& call) {
   operands.raw = {call.problem.x, call.problem.norm_gain, nullptr, shape.k, call.problem.norm_epsilon};
   if (is_quantized(shape.format)) {
     find_packed_parts(call, operands);
-  } else if (scratch.packed_weight) {
-    operands.weight = pack(call, call.problem.weight, shape.n, shape.weight_batched, scratch.packed_weight);
+  } else if (scratch.relaid_weight) {
+    operands.weight = relayout(call, call.problem.weight, shape.n, shape.weight_batched, scratch.relaid_weight);
   } else {
     operands.weight = in_place(call.problem.weight, shape, shape.weight_batched, shape.weight_layout);
   }
@@ -102,7 +103,7 @@ Operands stage_operands(const Call& call) {
     const int64_t pitch = scratch.prepared_x.row_bytes / bytes_of(x.dtype);
     x = {call.scratch + scratch.prepared_x.offset, x.dtype, shape.m * pitch, pitch, 1};
   }
-  if (scratch.packed_x) operands.x = pack(call, x, shape.m, shape.x_batched, scratch.packed_x);
+  if (scratch.relaid_x) operands.x = relayout(call, x, shape.m, shape.x_batched, scratch.relaid_x);
   return operands;
 }
 

@@ -128,7 +128,7 @@ class Search {
     if (kernel == kCatalog.end()) return;
     Choice choice{static_cast<int>(kernel - kCatalog.begin()), kernel->rows};
     choice.split = 2;
-    choice.ways = 8;
+    choice.k_partitions = 8;
     add(choice);
   }
 
@@ -138,11 +138,11 @@ class Search {
     // In a fused layer that costs more than it gains, on all but the longest streams.
     if ((shape_.prepared || shape_.output == Output::kAdded || shape_.gated) && 1.0 * shape_.n * shape_.k > 4e6) return;
     for (const int split : {1, 2, 4, 8}) {
-      for (const int ways : {4, 8, 16}) {
-        const bool idle_warps = split * ways > std::max(shape_.steps(), 4);
+      for (const int k_partitions : {4, 8, 16}) {
+        const bool idle_warps = split * k_partitions > std::max(shape_.steps(), 4);
         if (idle_warps || (split > 1 && tiles(choice) * split > 2 * sms_)) continue;
         choice.split = split;
-        choice.ways = ways;
+        choice.k_partitions = k_partitions;
         add(choice);
       }
     }
@@ -156,19 +156,20 @@ class Search {
         if (rows == 0 || rows > round_up(shape_.n, kGroupRows)) continue;
         choice.rows = rows;
         if (!is_sensible_swapped(choice)) continue;
-        for_each_sharing(choice, [&](const Choice& shared) { add_ways(shared); });
+        for_each_sharing(choice, [&](const Choice& shared) { add_k_partitions(shared); });
       }
     }
   }
 
-  void add_ways(Choice choice) {
+  void add_k_partitions(Choice choice) {
     if (choice.share() > 1 && choice.info().tokens < 32) return;
     if (choice.share() > 1 && choice.cluster() > 4 && !suits_large_clusters(choice)) return;
     const bool may_take_turns = is_quantized(shape_.format) && !shape_.batch_invariant;
     // The order of a norm's sum would follow from the plan, and so from M.
-    const bool offers_own_x = may_own_x(choice, shape_) && !shape_.batch_invariant;
-    for (choice.ways = 1; choice.ways <= (may_take_turns ? 4 : 1); choice.ways *= 2) {
-      for (choice.own_x = 0; choice.own_x <= (offers_own_x ? 1 : 0); ++choice.own_x) add_rings(choice);
+    const bool offers_fused_prologue = may_fuse_prologue(choice, shape_) && !shape_.batch_invariant;
+    for (choice.k_partitions = 1; choice.k_partitions <= (may_take_turns ? 4 : 1); choice.k_partitions *= 2) {
+      for (choice.fused_prologue = 0; choice.fused_prologue <= (offers_fused_prologue ? 1 : 0); ++choice.fused_prologue)
+        add_rings(choice);
     }
   }
 
@@ -195,44 +196,46 @@ class Search {
 
   // A ring that takes a half or a third of an SM leaves room for other blocks, or for the next kernel's.
   void add_rings(Choice choice) {
-    if (own_x_bytes(choice, shape_) > 32 * 1024) return;
+    if (fused_x_bytes(choice, shape_) > 32 * 1024) return;
     const int step_bytes = step_layout(choice, shape_).bytes;
-    const int needed =
-        std::clamp(round_up(ceil_div(choice.steps(shape_.k), choice.split), choice.ways), 2 * choice.ways, kMaxStages);
-    choice.own_inbox = inbox_bytes(choice) <= 16 * 1024 ? 1 : 0;
+    const int needed = std::clamp(round_up(ceil_div(choice.steps(shape_.k), choice.split), choice.k_partitions),
+                                  2 * choice.k_partitions, kMaxStages);
+    choice.reduction_buffer = reduction_bytes(choice) <= 16 * 1024 ? 1 : 0;
     int previous_stages = 0;
-    const auto extras = static_cast<int>(own_x_bytes(choice, shape_)) + choice.own_inbox * inbox_bytes(choice);
+    const auto extras =
+        static_cast<int>(fused_x_bytes(choice, shape_)) + choice.reduction_buffer * reduction_bytes(choice);
     const int whole = device_.shared_bytes - (shape_.prepared ? 2048 : 0);  // with room for the next product's x
     for (const int budget : {55 * 1024, 74 * 1024, 112 * 1024, whole}) {
       const bool alone = budget == whole;
       const int room = budget - kHeaderBytes - extras;
-      choice.stages = std::min(room / step_bytes / choice.ways * choice.ways, needed);
+      choice.stages = std::min(room / step_bytes / choice.k_partitions * choice.k_partitions, needed);
       if (choice.stages == previous_stages || (choice.stages < std::min(budget < 74 * 1024 ? 5 : 3, needed) && !alone))
         continue;
-      choice.crew = alone ? crew_for(choice) : choice.ways;
-      choice.own_x != 0 ? add_crews_for_x(choice) : add(choice);
+      choice.epilogue_warpgroups = alone ? epilogue_warpgroups_for(choice) : choice.k_partitions;
+      choice.fused_prologue != 0 ? add_fused_prologues(choice) : add(choice);
       previous_stages = choice.stages;
     }
   }
 
   // More hands ready x sooner. And in a layer, two small blocks may land on one SM while others idle, where int4's
   // decoding then takes twice as long. So one wave of those gets a crew that leaves no room for a second block.
-  void add_crews_for_x(Choice choice) {
+  void add_fused_prologues(Choice choice) {
     if (is_int4(shape_.format) && is_one_wave(choice)) {
-      choice.crew = std::max(choice.crew, 4 / choice.row_groups());
+      choice.epilogue_warpgroups = std::max(choice.epilogue_warpgroups, 4 / choice.row_groups());
       return add(choice);
     }
     add(choice);
-    choice.crew *= 2;
-    if (choice.crew <= 4) add(choice);
+    choice.epilogue_warpgroups *= 2;
+    if (choice.epilogue_warpgroups <= 4) add(choice);
   }
 
   // Enough warpgroups to finish a block's share of the tile in one batch each, as far as registers allow.
-  [[nodiscard]] int crew_for(const Choice& choice) const {
+  [[nodiscard]] int epilogue_warpgroups_for(const Choice& choice) const {
     const int most = swapped_max_groups(shape_.format, choice.info().tokens) / choice.row_groups();
-    int crew = choice.ways;
-    while (2 * crew <= most && 32 * crew * choice.split < choice.info().tokens) crew *= 2;
-    return crew;
+    int epilogue_warpgroups = choice.k_partitions;
+    while (2 * epilogue_warpgroups <= most && 32 * epilogue_warpgroups * choice.split < choice.info().tokens)
+      epilogue_warpgroups *= 2;
+    return epilogue_warpgroups;
   }
 
   void add_wide(Choice choice) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "kernels/format.h"
+#include "formats/format.h"
 
 namespace hotgemm {
 

@@ -16,14 +16,14 @@ struct Field {
 
 constexpr std::array<Field, 13> kFields{{{"rows", &Choice::rows},
                                          {"split", &Choice::split},
-                                         {"ways", &Choice::ways},
+                                         {"k_partitions", &Choice::k_partitions},
                                          {"share_x", &Choice::share_x},
                                          {"share_weight", &Choice::share_weight},
                                          {"stages", &Choice::stages},
-                                         {"crew", &Choice::crew},
+                                         {"epilogue_warpgroups", &Choice::epilogue_warpgroups},
                                          {"band", &Choice::band},
-                                         {"own_inbox", &Choice::own_inbox},
-                                         {"own_x", &Choice::own_x},
+                                         {"reduction_buffer", &Choice::reduction_buffer},
+                                         {"fused_prologue", &Choice::fused_prologue},
                                          {"read_once", &Choice::read_once},
                                          {"in_order", &Choice::in_order},
                                          {"gather", &Choice::gather}}};

@@ -10,15 +10,16 @@
 namespace hotgemm {
 
 struct Choice {
-  int kernel = 0;        // in kCatalog
-  int rows = 0;          // of a tile
-  int split = 1;         // blocks that divide a tile's K
-  int ways = 1;          // warps (direct) or warpgroups (swapped) that divide a block's K
-  int share_x = 1;       // blocks on neighbouring rows that multicast x
-  int share_weight = 1;  // blocks on neighbouring tokens that multicast the weight
-  int crew = 1;          // swapped: warpgroups that share the epilogue of 64 rows
-  int own_inbox = 0;     // swapped: partial sums have room of their own, which spares a cluster barrier
-  int own_x = 0;  // narrow: each block norms or quantizes the one token of x for itself, and keeps it beside the ring
+  int kernel = 0;               // in kCatalog
+  int rows = 0;                 // of a tile
+  int split = 1;                // blocks that divide a tile's K
+  int k_partitions = 1;         // warps (direct) or warpgroups (swapped) that divide a block's K
+  int share_x = 1;              // blocks on neighbouring rows that multicast x
+  int share_weight = 1;         // blocks on neighbouring tokens that multicast the weight
+  int epilogue_warpgroups = 1;  // swapped: warpgroups that share the epilogue of 64 rows
+  int reduction_buffer = 0;     // swapped: partial sums have room of their own, which spares a cluster barrier
+  int fused_prologue =
+      0;  // narrow: each block norms or quantizes the one token of x for itself, and keeps it beside the ring
   int stages = 0;
   int band = 1;       // see tile_order.h
   int read_once = 0;  // which operands leave L2 first: 1 for the weight, plus 2 for x

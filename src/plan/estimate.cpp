@@ -50,7 +50,7 @@ int resident_blocks(const Plan& plan, const Device& device) {
 // The clocks that an SM's tensor cores, or the decoding that feeds them, need for one step of 64 rows.
 double clocks_per_group(const KernelInfo& kernel) {
   const double mmas = 4 * (kernel.format == Format::kF32 ? 6 : geometry(kernel.format).x_slabs);
-  const double decoding = is_int4(kernel.format) ? 150 : (is_decoded(kernel.format) ? 80 : 0);
+  const double decoding = is_int4(kernel.format) ? 150 : (is_dequantized(kernel.format) ? 80 : 0);
   if (uses_wgmma(kernel)) return mmas * std::max(kernel.tokens / 2.0, kShortestWgmma) + 0.2 * decoding;
   const bool widened = kernel.format == Format::kFp8 || kernel.format == Format::kFp8Block;
   const double clocks = decoding + mmas * kernel.tokens * (widened ? 2.2 : 0.9);
@@ -59,7 +59,7 @@ double clocks_per_group(const KernelInfo& kernel) {
 
 // The clocks that pass for one warpgroup between a step's last multiplication and the next step's first.
 double pause_between_steps(const KernelInfo& kernel) {
-  if (is_decoded(kernel.format)) return 250;
+  if (is_dequantized(kernel.format)) return 250;
   if (!is_promoted(kernel.format)) return 40;
   if (kernel.family == Family::kUpright) return 150 + kernel.rows;
   return 150 + kernel.tokens * (kernel.format == Format::kFp8Block ? 1.5 : 1);
@@ -67,10 +67,10 @@ double pause_between_steps(const KernelInfo& kernel) {
 
 double steps_in_flight(const Plan& plan) {
   const KernelInfo& kernel = plan.info();
-  if (kernel.family == Family::kDirect) return plan.ways * kernel.depth;
-  if (kernel.family != Family::kPortable) return plan.stages - 0.75 * plan.ways;
+  if (kernel.family == Family::kDirect) return plan.k_partitions * kernel.depth;
+  if (kernel.family != Family::kPortable) return plan.stages - 0.75 * plan.k_partitions;
   const PortableShape layout = portable_shape(kernel.format, plan.rows, kernel.tokens);
-  return (layout.stages - 1) * layout.ways;
+  return (layout.stages - 1) * layout.k_partitions;
 }
 
 // A GPC merges its SMs' simultaneous requests for one line. Without clusters, neighbouring blocks tend to share a GPC.
@@ -98,18 +98,18 @@ double epilogue_padding(const KernelInfo& kernel) {
   if (kernel.family != Family::kWide) return 1;
   const int batch = wide_batch(kernel.rows, kernel.tokens);
   if (batch == 1) return 1.6;  // nothing hides one patch's latency
-  const int octets = kernel.tokens / 8;
+  const int fragments = kernel.tokens / 8;
   const int round = staging_bytes(kernel.format, kernel.rows, kernel.tokens) / kPatchBytes;
-  const int padded = octets / round * round_up(round, batch) + round_up(octets % round, batch);
-  return 1.0 * padded / octets;
+  const int padded = fragments / round * round_up(round, batch) + round_up(fragments % round, batch);
+  return 1.0 * padded / fragments;
 }
 
 double tail_of_a_tile(const Plan& plan, const Shape& shape) {
   const double outputs = 1.0 * plan.rows * std::min(plan.info().tokens, round_up(shape.m, 8));
   if (plan.output != Output::kGeneral) return outputs * (plan.output == Output::kPlain ? 2e-5 : 5e-5);
   const double per_output = (shape.output == Output::kPlain ? 1.5e-4 : 2.5e-4) * epilogue_padding(plan.info());
-  const double reducing = plan.split * plan.ways > 1 ? 0.3 + outputs * plan.ways * 7e-5 : 0;
-  return reducing + outputs * per_output / plan.split / std::sqrt(plan.crew);
+  const double reducing = plan.split * plan.k_partitions > 1 ? 0.3 + outputs * plan.k_partitions * 7e-5 : 0;
+  return reducing + outputs * per_output / plan.split / std::sqrt(plan.epilogue_warpgroups);
 }
 
 }  // namespace
@@ -167,9 +167,9 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   e.limits[kLatency] = waves * e.steps / e.in_flight * kLoadLatencyUs;
   if (kernel.family != Family::kPortable) {
     const double shares = kernel.persistent() ? groups / kPersistentGroups : 1;
-    const double rounds = kernel.family == Family::kUpright ? 1.0 * kernel.tokens / kStackRows : shares;
+    const double rounds = kernel.family == Family::kUpright ? 1.0 * kernel.tokens / kRepeatRows : shares;
     const double clocks = shares * clocks_per_group(kernel) + rounds * pause_between_steps(kernel);
-    e.limits[kOneWarpgroup] = waves * e.steps / plan.ways * clocks / kClocksPerUs;
+    e.limits[kOneWarpgroup] = waves * e.steps / plan.k_partitions * clocks / kClocksPerUs;
   }
   // Rows and tokens past the edge are zeros or stand still, and take less than real ones.
   const double real_share =
@@ -180,8 +180,8 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   e.tail = waves * tail_of_a_tile(plan, shape) + (kernel.family == Family::kPortable ? 1.5 : 0);
   if (plan.share() > 1) e.tail += 0.2 * std::log2(plan.cluster());  // its blocks wait for each other at both ends
   if (plan.in_order != 0) e.tail += 0.7;
-  if (plan.own_x != 0) e.tail += waves * (0.3 + 0.015 * shape.k / plan.threads);
-  for (const Region& region : {plan.scratch.prepared_x, plan.scratch.packed_x, plan.scratch.packed_weight}) {
+  if (plan.fused_prologue != 0) e.tail += waves * (0.3 + 0.015 * shape.k / plan.threads);
+  for (const Region& region : {plan.scratch.prepared_x, plan.scratch.relaid_x, plan.scratch.relaid_weight}) {
     if (region) e.staging += 1.8 + 2.5 * static_cast<double>(region.bytes) / dram_rate;
   }
   return e;

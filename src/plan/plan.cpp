@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <climits>
 
-#include "kernels/packed_layout.h"
+#include "formats/packed_layout.h"
 #include "kernels/sizes.h"
 
 namespace hotgemm {
 namespace {
 
-bool must_pack(const Choice& choice, const Shape& shape, bool is_weight) {
+bool needs_relayout(const Choice& choice, const Shape& shape, bool is_weight) {
   const KernelInfo& kernel = choice.info();
   const Layout layout = is_weight ? shape.weight_layout : shape.x_layout;
   if (shape.format == Format::kF32) return true;
@@ -23,7 +23,7 @@ bool must_pack(const Choice& choice, const Shape& shape, bool is_weight) {
 
 Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
   Scratch scratch;
-  if (choice.own_x != 0) return scratch;
+  if (choice.fused_prologue != 0) return scratch;
   const auto take = [&](int64_t rows, int64_t row_bytes) {
     const Region region{scratch.bytes, row_bytes, rows * row_bytes};
     scratch.bytes += round_up(region.bytes, 256);
@@ -38,48 +38,49 @@ Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
   }
   if (has_outer_scales(shape.format)) scratch.x_scales = take(1, round_up(tokens, 2) * 4);
   if (shape.format == Format::kFp8Block) scratch.x_scales = take(shape.steps(), round_up(tokens, 4) * 4);
-  const int64_t packed_row = round_up(int64_t{shape.k}, kPackTile) * step.x_bytes() / step.step_k;
-  if (must_pack(choice, shape, false)) scratch.packed_x = take(tokens, packed_row);
-  if (must_pack(choice, shape, true)) {
-    scratch.packed_weight = take(int64_t{shape.n} * (shape.weight_batched ? shape.batch : 1), packed_row);
+  const int64_t packed_row = round_up(int64_t{shape.k}, kRelayoutTile) * step.x_bytes() / step.step_k;
+  if (needs_relayout(choice, shape, false)) scratch.relaid_x = take(tokens, packed_row);
+  if (needs_relayout(choice, shape, true)) {
+    scratch.relaid_weight = take(int64_t{shape.n} * (shape.weight_batched ? shape.batch : 1), packed_row);
   }
   return scratch;
 }
 
 const char* complete_direct(Plan& plan, const Shape& shape) {
   const KernelInfo& kernel = plan.info();
-  if (plan.ways < 4 || plan.ways > kDirectMaxWarps) return "direct needs 4 to 16 ways";
+  if (plan.k_partitions < 4 || plan.k_partitions > kDirectMaxWarps) return "direct needs 4 to 16 ways";
   if (plan.share() > 1 || plan.token_units > 1) return "direct takes one tile of tokens, and shares no operand";
   if (shape.k % 8 != 0 || shape.k > (1 << 30)) return "direct needs K in whole runs of 8, up to 2^30";
-  plan.threads = plan.ways * kWarpThreads;
-  plan.shared_bytes = kHeaderBytes + plan.ways * plan.rows * kernel.tokens * 4 +
+  plan.threads = plan.k_partitions * kWarpThreads;
+  plan.shared_bytes = kHeaderBytes + plan.k_partitions * plan.rows * kernel.tokens * 4 +
                       ceil_div(kernel.tokens / 8, plan.split) * plan.split * kPatchBytes;
   return nullptr;
 }
 
 const char* complete_swapped(Plan& plan, const Shape& shape) {
-  const int groups = plan.row_groups() * plan.crew;
+  const int groups = plan.row_groups() * plan.epilogue_warpgroups;
   if (plan.rows % row_granule(shape) != 0) return "the weight cannot be cut into tiles of so many rows";
   if (groups > swapped_max_groups(shape.format, plan.info().tokens)) {
     return "rows and crew need more warpgroups than there are registers for";
   }
-  if (plan.crew == 3 || plan.crew % plan.ways != 0) return "the crew must be 1, 2 or 4, and a multiple of the ways";
-  if (plan.stages % plan.ways != 0 || plan.stages < 2 * plan.ways)
+  if (plan.epilogue_warpgroups == 3 || plan.epilogue_warpgroups % plan.k_partitions != 0)
+    return "the crew must be 1, 2 or 4, and a multiple of the ways";
+  if (plan.stages % plan.k_partitions != 0 || plan.stages < 2 * plan.k_partitions)
     return "each way needs two stages or more, all alike";
-  if (plan.split * plan.ways > plan.steps(shape.k)) return "K is too short for the ways";
+  if (plan.split * plan.k_partitions > plan.steps(shape.k)) return "K is too short for the ways";
   if (plan.narrow() && plan.share() > 1) return "a narrow tile shares no operand";
-  plan.threads = groups * kWarpgroupThreads + loader_warps(shape.format) * kWarpThreads;
+  plan.threads = groups * kWarpgroupThreads + producer_warps(shape.format) * kWarpThreads;
   // wgmma reads 64 rows even of a group that has fewer. Whatever it finds there goes into sums that are dropped.
   const int overhang = (plan.row_groups() * kGroupRows - plan.rows - plan.info().tokens) * 128;
   const int ring = plan.stages * plan.step_bytes + std::max(overhang, 0);
-  plan.inbox_offset = plan.own_inbox != 0 ? ring : 0;
-  plan.own_x_offset = kHeaderBytes + std::max(ring, plan.inbox_offset + inbox_bytes(plan));
-  plan.shared_bytes = static_cast<int>(std::min<int64_t>(plan.own_x_offset + own_x_bytes(plan, shape), INT_MAX));
+  plan.reduction_offset = plan.reduction_buffer != 0 ? ring : 0;
+  plan.fused_x_offset = kHeaderBytes + std::max(ring, plan.reduction_offset + reduction_bytes(plan));
+  plan.shared_bytes = static_cast<int>(std::min<int64_t>(plan.fused_x_offset + fused_x_bytes(plan, shape), INT_MAX));
   return nullptr;
 }
 
 const char* complete_wide(Plan& plan, const Shape& shape) {
-  if (outbox_takes(shape.output, shape.format, plan.rows, plan.info().tokens)) plan.output = shape.output;
+  if (tma_epilogue_takes(shape.output, shape.format, plan.rows, plan.info().tokens)) plan.output = shape.output;
   plan.shared_bytes += kPersistentGroups * staging_bytes(shape.format, plan.rows, plan.info().tokens);
   return nullptr;
 }
@@ -100,7 +101,7 @@ const char* complete_upright(Plan& plan, const Shape& shape, const Device& devic
 }
 
 const char* complete_persistent(Plan& plan, const Shape& shape, const Device& device) {
-  if (plan.split > 1 || plan.ways > 1) return "a persistent block does not divide K";
+  if (plan.split > 1 || plan.k_partitions > 1) return "a persistent block does not divide K";
   const int clusters = std::min(device.clusters.at(plan.share()), usable_sms(shape, device) / plan.share());
   plan.blocks = std::min(plan.units, clusters) * plan.share();
   plan.threads = kPersistentThreads;
@@ -121,9 +122,10 @@ const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
   const KernelInfo& kernel = plan.info();
   if (kernel.format != shape.format) return "the kernel is for another format";
   if (kernel.family != Family::kPortable && !suits_hopper_kernels(shape, device)) return "only portable can run this";
-  if (std::min({plan.rows, plan.cluster(), plan.ways, plan.crew, plan.band}) < 1) return "a count is 0";
+  if (std::min({plan.rows, plan.cluster(), plan.k_partitions, plan.epilogue_warpgroups, plan.band}) < 1)
+    return "a count is 0";
   if (kernel.rows != 0 && plan.rows != kernel.rows) return "the kernel has another number of rows";
-  if (plan.own_x != 0 && !may_own_x(plan, shape)) {
+  if (plan.fused_prologue != 0 && !may_fuse_prologue(plan, shape)) {
     return "only the narrowest tile can own x, as one aligned token that needs a norm or quantizing";
   }
   if (plan.cluster() > kMaxCluster || device.clusters.at(plan.cluster()) == 0) return "the cluster is too large";
@@ -166,7 +168,7 @@ bool suits_hopper_kernels(const Shape& shape, const Device& device) {
 }
 
 int row_granule(const Shape& shape) {
-  if (is_decoded(shape.format) || shape.weight_layout != Layout::kKMajor) return kGroupRows;
+  if (is_dequantized(shape.format) || shape.weight_layout != Layout::kKMajor) return kGroupRows;
   return shape.format == Format::kFp8Block ? 16 : 8;  // a lane's two rows must share a scale
 }
 
@@ -174,7 +176,7 @@ StepLayout step_layout(const Choice& choice, const Shape& shape) {
   const Geometry step = choice.step();
   const int tokens = choice.narrow() ? std::min(choice.info().tokens, shape.m) : choice.info().tokens;
   const int x_offset = choice.rows * step.weight_bytes();
-  const int scales_offset = x_offset + (choice.own_x != 0 ? 0 : tokens * step.x_bytes());
+  const int scales_offset = x_offset + (choice.fused_prologue != 0 ? 0 : tokens * step.x_bytes());
   const int groups = shape.groups_per_step * step.step_k / geometry(shape.format).step_k;
   int scale_bytes = 0;
   if (is_int4(shape.format)) scale_bytes = choice.rows * std::max(groups, 1) * 4;
@@ -182,17 +184,18 @@ StepLayout step_layout(const Choice& choice, const Shape& shape) {
   return {x_offset, scales_offset, groups, round_up(scales_offset + scale_bytes, 1024)};
 }
 
-int inbox_bytes(const Choice& choice) {
-  const int octets = round_up(choice.info().tokens / 8, choice.split);
-  return octets * choice.row_groups() * choice.ways * kPatchBytes;
+int reduction_bytes(const Choice& choice) {
+  const int fragments = round_up(choice.info().tokens / 8, choice.split);
+  return fragments * choice.row_groups() * choice.k_partitions * kPatchBytes;
 }
 
-bool may_own_x(const Choice& choice, const Shape& shape) {
-  return choice.narrow() && can_own_x(shape.format, choice.info().tokens) && shape.m == 1 && shape.raw_x_regular;
+bool may_fuse_prologue(const Choice& choice, const Shape& shape) {
+  return choice.narrow() && can_fuse_prologue(shape.format, choice.info().tokens) && shape.m == 1 &&
+         shape.raw_x_regular;
 }
 
-int64_t own_x_bytes(const Choice& choice, const Shape& shape) {
-  return choice.own_x != 0 ? int64_t{ceil_div(choice.steps(shape.k), choice.split)} * kNarrowTokenBytes : 0;
+int64_t fused_x_bytes(const Choice& choice, const Shape& shape) {
+  return choice.fused_prologue != 0 ? int64_t{ceil_div(choice.steps(shape.k), choice.split)} * kNarrowTokenBytes : 0;
 }
 
 Plan complete(const Choice& choice, const Shape& shape, const Device& device) {

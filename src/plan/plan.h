@@ -17,7 +17,7 @@ struct Region {
 };
 
 struct Scratch {
-  Region prepared_x, x_scales, packed_x, packed_weight;
+  Region prepared_x, x_scales, relaid_x, relaid_weight;
   int64_t bytes = 0;
 };
 
@@ -25,7 +25,7 @@ struct Plan : Choice {
   const char* flaw = nullptr;  // why this choice cannot run, if it cannot
   int row_units = 0, token_units = 0, units = 0;
   int blocks = 0, threads = 0, shared_bytes = 0;
-  int step_bytes = 0, inbox_offset = 0, own_x_offset = 0;
+  int step_bytes = 0, reduction_offset = 0, fused_x_offset = 0;
   Output output = Output::kGeneral;  // wide and upright: the way out
   int staged_pieces = 0;             // upright
   Scratch scratch;
@@ -42,10 +42,10 @@ struct StepLayout {
 };
 
 StepLayout step_layout(const Choice& choice, const Shape& shape);
-int inbox_bytes(const Choice& choice);
+int reduction_bytes(const Choice& choice);
 
-bool may_own_x(const Choice& choice, const Shape& shape);
-int64_t own_x_bytes(const Choice& choice, const Shape& shape);
+bool may_fuse_prologue(const Choice& choice, const Shape& shape);
+int64_t fused_x_bytes(const Choice& choice, const Shape& shape);
 
 // A swapped tile's rows are a multiple of this.
 int row_granule(const Shape& shape);

@@ -1,6 +1,6 @@
 #include "plan/shape.h"
 
-#include "kernels/packed_layout.h"
+#include "formats/packed_layout.h"
 #include "kernels/params.h"
 
 namespace hotgemm {

@@ -33,7 +33,7 @@ driver::Kernel swapped_quantized_kernel(int index) { return product_kernel(index
 driver::Kernel wide_dense_kernel(int index) { return product_kernel(index); }
 driver::Kernel wide_quantized_kernel(int index) { return product_kernel(index); }
 driver::Kernel portable_kernel(int index) { return product_kernel(index); }
-driver::Kernel pack_kernel(Format /*format*/) { return kernel_named("pack"); }
+driver::Kernel relayout_kernel(Format /*format*/) { return kernel_named("pack"); }
 driver::Kernel prepare_kernel(Activations /*to*/, int /*dtype*/) { return kernel_named("prepare"); }
 
 }  // namespace hotgemm

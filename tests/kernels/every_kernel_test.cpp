@@ -44,7 +44,7 @@ std::vector<std::string> traits_of(const Case& c, const Plan& plan) {
   if (plan.share[0] > 1) traits.emplace_back("x multicast");
   if (plan.share[1] > 1) traits.emplace_back("weight multicast");
   if (plan.share[0] > 1 && plan.share[1] > 1) traits.emplace_back("both multicast");
-  if (plan.text.find("own_x") != std::string::npos) {
+  if (plan.text.find("fused_prologue") != std::string::npos) {
     traits.emplace_back(c.norm_gain ? "own x, normed" : "own x");
   }
   if (c.beta != 0 || c.residual || c.residual_is_out) traits.emplace_back("an addend");

@@ -167,7 +167,7 @@ TEST_P(Property, BlocksThatOwnX) {
   c.norm_gain.reset();
   if (c.quantization.format == HOTGEMM_INT4 || random.one_in(2)) c.norm_gain = Vector{c.dtype};
   if (c.quantization.format == HOTGEMM_INT4) c.quantization.group_size = random.among({0, 32, 128});
-  check_among([](const Plan& plan) { return plan.text.find("own_x") != std::string::npos; });
+  check_among([](const Plan& plan) { return plan.text.find("fused_prologue") != std::string::npos; });
 }
 
 TEST_P(Property, Upright) {
@@ -198,7 +198,8 @@ TEST_P(Property, AnEditedPlanIsRightOrRefused) {
   draw_weight_format(random, c);
   Product product(c);
   for (std::string plan : some_plans()) {
-    for (const char* field : {"split", "ways", "share_x", "share_weight", "stages", "crew", "band"}) {
+    for (const char* field :
+         {"split", "k_partitions", "share_x", "share_weight", "stages", "epilogue_warpgroups", "band"}) {
       const std::string edited = with_field(plan, field, random.among({1, 2, 2, 3, 4, 4, 5, 7}));
       if (random.one_in(2) && product.accepts(edited)) plan = edited;
     }

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "api/footprint.h"
-#include "kernels/packed_layout.h"
+#include "formats/packed_layout.h"
 
 namespace hotgemm {
 namespace {

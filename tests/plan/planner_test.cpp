@@ -77,7 +77,8 @@ TEST(Planner, AWaveOfInt4BlocksThatOwnXHasNoRoomToDoubleUp) {
   shape.prepared = shape.raw_x_regular = true;
   std::vector<int> warpgroups;
   for (const Plan& plan : ranked_plans(shape, h100())) {
-    if (plan.own_x != 0 && plan.blocks <= h100().sms) warpgroups.push_back(plan.crew * plan.row_groups());
+    if (plan.fused_prologue != 0 && plan.blocks <= h100().sms)
+      warpgroups.push_back(plan.epilogue_warpgroups * plan.row_groups());
   }
   EXPECT_THAT(warpgroups, testing::AllOf(testing::Not(testing::IsEmpty()), testing::Each(testing::Ge(3))));
 }
@@ -119,7 +120,7 @@ TEST(Planner, UnalignedPrefillStaysOnWgmma) {
   shape.output = Output::kGeneral;
   const Plan plan = best_plan(shape, h100());
   EXPECT_EQ(plan.info().family, Family::kWide);
-  EXPECT_TRUE(plan.scratch.packed_x && plan.scratch.packed_weight);
+  EXPECT_TRUE(plan.scratch.relaid_x && plan.scratch.relaid_weight);
 }
 
 TEST(Planner, TransposedOperandsAreReadInPlace) {
@@ -167,7 +168,7 @@ TEST(Planner, BatchInvarianceDividesKAlikeForEveryM) {
       shape.m = m;
       for (const Plan& plan : ranked_plans(shape, h100())) {
         splits.insert(plan.split);
-        EXPECT_EQ(plan.ways, 1);
+        EXPECT_EQ(plan.k_partitions, 1);
         EXPECT_THAT(plan.info().family, testing::AnyOf(Family::kSwapped, Family::kWide, Family::kUpright));
       }
     }
@@ -184,7 +185,7 @@ TEST(Planner, RefusesWhatCannotRun) {
   refusal("swapped_bf16_8 rows=64 stages=2", "another format");
   refusal("swapped_f16_8 rows=64 stages=32", "shared memory");
   refusal("swapped_f16_8 rows=64 stages=two", "a number");
-  refusal("swapped_f16_8 rows=64 stages=2 own_x=1", "can own x");
+  refusal("swapped_f16_8 rows=64 stages=2 fused_prologue=1", "can own x");
   refusal("swapped_f16_8 rows=64 colour=2", "unknown field");
 
   Device turing = card_named("A100");

@@ -2,8 +2,8 @@
 #include <gtest/gtest.h>
 
 #include "host_matrix.h"
-#include "kernels/portable.cuh"
-#include "kernels/wide.cuh"
+#include "kernels/sm80/portable.cuh"
+#include "kernels/sm90/wide.cuh"
 #include "plan/planner.h"
 #include "solution/product.h"
 #include "solution/shipped.h"

@@ -20,8 +20,8 @@ from hotgemm._ops import capi
 Times = dict[str, tuple[float, float]]  # microseconds cold and in a chain, by plan
 
 NEIGHBOURING_VALUES = {
-    "crew": (1, 2, 4),
-    "own_inbox": (0, 1),
+    "epilogue_warpgroups": (1, 2, 4),
+    "reduction_buffer": (0, 1),
     "read_once": (0, 1, 2, 3),
     "share_x": (1, 2),
     "share_weight": (1, 2),
@@ -117,11 +117,11 @@ def neighbours(plan: str) -> Iterator[str]:
     fields = {name: int(value) for name, value in (word.split("=") for word in words)}
     if "stages" not in fields:
         return
-    stages, crew = fields["stages"], fields.get("crew", 1)
+    stages, crew = fields["stages"], fields.get("epilogue_warpgroups", 1)
     changes = [{name: value} for name, values in NEIGHBOURING_VALUES.items() for value in values]
-    changes += [{"ways": ways, "crew": max(crew, ways), "stages": stages // ways * ways} for ways in (1, 2, 4)]
+    changes += [{"k_partitions": ways, "epilogue_warpgroups": max(crew, ways), "stages": stages // ways * ways} for ways in (1, 2, 4)]
     changes += [{"stages": stages + more} for more in (-4, -2, -1, 1)]
-    changes += [{"own_inbox": 1, "stages": stages - fewer} for fewer in (1, 2)]
+    changes += [{"reduction_buffer": 1, "stages": stages - fewer} for fewer in (1, 2)]
     for change in changes:
         yield " ".join([kernel, *(f"{name}={value}" for name, value in (fields | change).items())])
 

@@ -21,13 +21,14 @@ class Step {
   static constexpr int kLength = lesser(kDepth, kSide);
 
   HOTGEMM_DEVICE void stage(const Tile<T, kRows, kDepth>& x, const Tile<T, kDepth, kColumns>& y, int step) const {
-    Layout<kRows, kDepth>::for_each_pair([&](int s, int octet, int e, int row, int k) {
+    Layout<kRows, kDepth>::for_each_pair([&](int s, int fragment, int e, int row, int k) {
       if (kDepth > kSide && k / kSide != step) return;
-      ptx::store_shared(x_.at(row, k % kSide * kBytes), narrow_pair<T>(&x.strips[s].octets[octet][e]));
+      ptx::store_shared(x_.at(row, k % kSide * kBytes), narrow_pair<T>(&x.strips[s].fragments[fragment][e]));
     });
-    Layout<kDepth, kColumns>::for_each_pair([&](int s, int octet, int e, int k, int column) {
+    Layout<kDepth, kColumns>::for_each_pair([&](int s, int fragment, int e, int k, int column) {
       if (kDepth > kSide && k / kSide != step) return;
-      ptx::store_shared(y_slab(column).at(k % kSide, y_byte(column)), narrow_pair<T>(&y.strips[s].octets[octet][e]));
+      ptx::store_shared(y_slab(column).at(k % kSide, y_byte(column)),
+                        narrow_pair<T>(&y.strips[s].fragments[fragment][e]));
     });
   }
 
@@ -45,7 +46,7 @@ class Step {
 
  private:
   using Out = Layout<kRows, kColumns>;
-  using Strip = Sums<float, Out::kWarpColumns>;
+  using Strip = Accumulator<float, Out::kWarpColumns>;
   static constexpr int kBytes = sizeof(T);
 
   [[nodiscard]] HOTGEMM_DEVICE Slab<> y_slab(int column) const {
@@ -60,8 +61,8 @@ class Step {
       const float x[2] = {ptx::load_shared<float>(x_.at(row, k * kBytes)),
                           ptx::load_shared<float>(x_.at(row + 8, k * kBytes))};
       float2 y{};
-      strip.for_each([&](float& sum, int octet, int e) {
-        const int column = Out::lane_column() + 8 * octet;
+      strip.for_each([&](float& sum, int fragment, int e) {
+        const int column = Out::lane_column() + 8 * fragment;
         if (e == 0) y = ptx::load_shared<float2>(y_slab(column).at(k, y_byte(column)));
         sum = fmaf(x[e / 2], e % 2 == 0 ? y.x : y.y, sum);
       });
@@ -75,11 +76,11 @@ class Step {
       const uint4 x = x_.fragment(row, k * kBytes);
       const uint4 a{x.x, x.y, x.z & kUpperHalf, x.w & kUpperHalf};
 #pragma unroll
-      for (int octet = 0; octet < Strip::kOctets; octet += 2) {
-        const int column = Out::warp_column() + 8 * octet;
+      for (int fragment = 0; fragment < Strip::kFragments; fragment += 2) {
+        const int column = Out::warp_column() + 8 * fragment;
         const uint4 y = ptx::load_matrices<true>(y_slab(column).fragment_address(k, y_byte(column)));
-        ptx::mma<T>(strip.octets[octet], a, {y.x, y.y & kUpperHalf});
-        if constexpr (Strip::kOctets > 1) ptx::mma<T>(strip.octets[octet + 1], a, {y.z, y.w & kUpperHalf});
+        ptx::mma<T>(strip.fragments[fragment], a, {y.x, y.y & kUpperHalf});
+        if constexpr (Strip::kFragments > 1) ptx::mma<T>(strip.fragments[fragment + 1], a, {y.z, y.w & kUpperHalf});
       }
     }
   }

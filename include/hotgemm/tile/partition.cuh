@@ -38,8 +38,8 @@ class Partition {
     const Tensor<T> part = window(i, j);
     Tile<Element, kRows, kColumns> tile;
     if (is_whole_and_aligned(part)) {
-      Layout::for_each_pair([&](int s, int octet, int e, int row, int column) {
-        load_pair(&tile.strips[s].octets[octet][e], part.data + row * part.row_stride + column);
+      Layout::for_each_pair([&](int s, int fragment, int e, int row, int column) {
+        load_pair(&tile.strips[s].fragments[fragment][e], part.data + row * part.row_stride + column);
       });
     } else {
       for_each_inside(part, tile, [](float& value, const T* from) { value = load_element(from); });
@@ -54,8 +54,8 @@ class Partition {
     static_assert(kTileRows == kRows && kTileColumns == kColumns, "store needs a tile of the partition's shape");
     const Tensor<T> part = window(i, j);
     if (is_whole_and_aligned(part)) {
-      Layout::for_each_pair([&](int s, int octet, int e, int row, int column) {
-        store_pair(part.data + row * part.row_stride + column, tile.strips[s], octet, e);
+      Layout::for_each_pair([&](int s, int fragment, int e, int row, int column) {
+        store_pair(part.data + row * part.row_stride + column, tile.strips[s], fragment, e);
       });
     } else {
       for_each_inside(part, tile, [](float value, T* to) { store_element(to, value); });
@@ -81,11 +81,12 @@ class Partition {
   // Calls f(value, address).
   template <class AnyTile, class F>
   static HOTGEMM_DEVICE void for_each_inside(const Tensor<T>& part, AnyTile& tile, F f) {
-    Layout::for_each_pair([&](int s, int octet, int e, int row, int column) {
+    Layout::for_each_pair([&](int s, int fragment, int e, int row, int column) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (row >= part.rows || column + i >= part.columns) continue;
-        f(tile.strips[s].octets[octet][e + i], part.data + row * part.row_stride + (column + i) * part.column_stride);
+        f(tile.strips[s].fragments[fragment][e + i],
+          part.data + row * part.row_stride + (column + i) * part.column_stride);
       }
     });
   }
@@ -121,12 +122,12 @@ class Partition {
   // The 16-bit pairs of an octet fill only half a sector, so neighbouring lanes trade pairs and write two octets at
   // once.
   template <class Strip>
-  static HOTGEMM_DEVICE void store_pair(T* to, const Strip& strip, int octet, int e) {
-    const auto pair = detail::narrow_pair<Element>(&strip.octets[octet][e]);
-    if constexpr (sizeof(T) == 4 || Strip::kOctets == 1) {
+  static HOTGEMM_DEVICE void store_pair(T* to, const Strip& strip, int fragment, int e) {
+    const auto pair = detail::narrow_pair<Element>(&strip.fragments[fragment][e]);
+    if constexpr (sizeof(T) == 4 || Strip::kFragments == 1) {
       ptx::store_global(to, pair);
-    } else if (octet % 2 == 0) {
-      const uint32_t next = detail::narrow_pair<Element>(&strip.octets[octet | 1][e]);
+    } else if (fragment % 2 == 0) {
+      const uint32_t next = detail::narrow_pair<Element>(&strip.fragments[fragment | 1][e]);
       const bool odd = lane_index() % 2 != 0;
       const uint32_t traded = ptx::bits_of(ptx::shuffle_xor(ptx::float_of(odd ? pair : next), 1));
       ptx::store_global(to + (odd ? 8 - 2 : 0), uint2{odd ? traded : pair, odd ? next : traded});

@@ -174,7 +174,7 @@ class Pipeline {
       const Descriptor<kX> x(ring_.stage() + (s * Layout::kStripDistance + row) * kSlabRowBytes);
 #pragma unroll
       for (int i = 0; i < kMmasPerSlab; ++i) {
-        ptx::wgmma<T, kX == Major::kMn, kY == Major::kMn>(sums.strips[s].octets, x[i], y[i], true);
+        ptx::wgmma<T, kX == Major::kMn, kY == Major::kMn>(sums.strips[s].fragments, x[i], y[i], true);
       }
     }
     ptx::wgmma_commit();

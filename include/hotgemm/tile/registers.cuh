@@ -3,8 +3,8 @@
 
 #include <hotgemm/tile/tensor.h>
 
+#include <hotgemm/tile/accumulator.cuh>
 #include <hotgemm/tile/slab.cuh>
-#include <hotgemm/tile/sums.cuh>
 
 namespace hotgemm::tile {
 namespace detail {
@@ -46,10 +46,10 @@ struct Layout {
 #pragma unroll
       for (int e = 0; e < 4; e += 2) {
 #pragma unroll
-        for (int octet = 0; octet < kWarpColumns / 8; ++octet) {
+        for (int fragment = 0; fragment < kWarpColumns / 8; ++fragment) {
           const int row = strip * kStripDistance + lane_row() + 4 * e;
-          const int column = lane_column() + 8 * octet;
-          if (kFillsRegisters || (row < kRows && column < kColumns)) f(strip, octet, e, row, column);
+          const int column = lane_column() + 8 * fragment;
+          if (kFillsRegisters || (row < kRows && column < kColumns)) f(strip, fragment, e, row, column);
         }
       }
     }
@@ -74,7 +74,7 @@ struct Tile {
   static_assert(detail::kIsElement<T>, "a tile's elements must be float, f16 or bf16");
   using Layout = detail::Layout<kRows, kColumns>;
 
-  Sums<float, Layout::kWarpColumns> strips[Layout::kStrips] = {};
+  Accumulator<float, Layout::kWarpColumns> strips[Layout::kStrips] = {};
 };
 
 // The tile of f(first's element, the others' elements...). f takes floats and gives a float.
@@ -86,8 +86,8 @@ template <class F, class T, int kRows, int kColumns, class... Others>
   Tile<float, kRows, kColumns> result;
 #pragma unroll
   for (int s = 0; s < Layout::kStrips; ++s) {
-    result.strips[s].for_each([&](float& value, int octet, int e) {
-      value = f(float{first.strips[s].octets[octet][e]}, float{others.strips[s].octets[octet][e]}...);
+    result.strips[s].for_each([&](float& value, int fragment, int e) {
+      value = f(float{first.strips[s].fragments[fragment][e]}, float{others.strips[s].fragments[fragment][e]}...);
     });
   }
   return result;
@@ -99,8 +99,8 @@ template <class To, class T, int kRows, int kColumns>
   Tile<To, kRows, kColumns> result;
 #pragma unroll
   for (int s = 0; s < detail::Layout<kRows, kColumns>::kStrips; ++s) {
-    result.strips[s].for_each([&](float& value, int octet, int e) {
-      value = from.strips[s].octets[octet][e];
+    result.strips[s].for_each([&](float& value, int fragment, int e) {
+      value = from.strips[s].fragments[fragment][e];
       if constexpr (sizeof(To) == 2) value = ptx::widen<To>(static_cast<uint16_t>(ptx::round_pair<To>(value, 0)));
     });
   }

@@ -31,12 +31,12 @@ class Ring {
 
   // The block's first `warps` warps call it, and all users then pass a barrier. A warp sets up one mbarrier at a time,
   // however many of its lanes ask, so the stages are dealt to the warps.
-  HOTGEMM_DEVICE void initialize(int loaders, int consumers, int warps = ptx::block_threads() / kWarpThreads) const {
+  HOTGEMM_DEVICE void initialize(int producers, int consumers, int warps = ptx::block_threads() / kWarpThreads) const {
     const int warp = warp_index();
     if (ptx::elect_one()) {
 #pragma unroll 1
       for (SharedAddress full = barriers_ + warp * kBarrierBytes; full < barriers_end_; full += warps * kBarrierBytes) {
-        ptx::barrier_init(full, loaders);
+        ptx::barrier_init(full, producers);
         ptx::barrier_init(full + 8, consumers);
       }
       ptx::fence_barrier_init();

@@ -1,4 +1,4 @@
-#include "kernels/direct.cuh"
+#include "kernels/sm90/direct.cuh"
 #include "launch/instances.h"
 
 namespace hotgemm {

@@ -1,4 +1,4 @@
-#include "kernels/portable.cuh"
+#include "kernels/sm80/portable.cuh"
 #include "launch/instances.h"
 
 namespace hotgemm {

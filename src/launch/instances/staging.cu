@@ -1,5 +1,5 @@
-#include "kernels/pack.cuh"
-#include "kernels/prepare.cuh"
+#include "kernels/prologue/prepare.cuh"
+#include "kernels/prologue/relayout.cuh"
 #include "launch/kernels.h"
 
 namespace hotgemm {
@@ -14,10 +14,10 @@ driver::Kernel prepare_kernel_to(int dtype) {
 
 }  // namespace
 
-driver::Kernel pack_kernel(Format format) {
-  if (format == Format::kF32) return &pack<Format::kF32>;
-  if (format == Format::kTf32) return &pack<Format::kTf32>;
-  return &pack<Format::kF16>;
+driver::Kernel relayout_kernel(Format format) {
+  if (format == Format::kF32) return &relayout<Format::kF32>;
+  if (format == Format::kTf32) return &relayout<Format::kTf32>;
+  return &relayout<Format::kF16>;
 }
 
 driver::Kernel prepare_kernel(Activations to, int dtype) {

@@ -1,4 +1,4 @@
-#include "kernels/swapped.cuh"
+#include "kernels/sm90/swapped.cuh"
 #include "launch/instances.h"
 
 namespace hotgemm {

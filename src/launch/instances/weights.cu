@@ -1,5 +1,5 @@
-#include "kernels/quantize.cuh"
-#include "kernels/repack.cuh"
+#include "kernels/weights/pack.cuh"
+#include "kernels/weights/quantize.cuh"
 #include "launch/kernels.h"
 
 namespace hotgemm {

@@ -1,5 +1,5 @@
-#include "kernels/upright.cuh"
-#include "kernels/wide.cuh"
+#include "kernels/sm90/upright.cuh"
+#include "kernels/sm90/wide.cuh"
 #include "launch/instances.h"
 
 namespace hotgemm {

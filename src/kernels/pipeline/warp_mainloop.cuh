@@ -1,0 +1,154 @@
+// A warp multiplies kRows by kTokens out of slabs with mma.sync, in any format, on any GPU from sm_80 on.
+#pragma once
+
+#include <hotgemm/tile/accumulator.cuh>
+#include <hotgemm/tile/slab.cuh>
+
+#include "formats/formats.cuh"
+#include "kernels/params.h"
+
+namespace hotgemm {
+
+// One step's operands, from the warp's first row and token on.
+struct StepSlabs {
+  SharedAddress weight, x;
+  int weight_slab_bytes, x_slab_bytes;
+  int index;
+};
+
+template <Format kFormat, int kRows, int kTokens>
+class WarpMainloop {
+ public:
+  // `corner` is the warp's own part of the tile.
+  HOTGEMM_DEVICE WarpMainloop(const PortableParams& p, const Tile& corner) : p_(p), corner_(corner) {}
+
+  HOTGEMM_DEVICE void multiply(const StepSlabs& step) {
+    if constexpr (is_dequantized(kFormat)) {
+      multiply_dequantized(step);
+    } else if constexpr (is_promoted(kFormat)) {
+      multiply_promoted(step);
+    } else {
+      multiply_slabs(sums_, step.weight, step.x);
+    }
+  }
+
+  [[nodiscard]] HOTGEMM_DEVICE float4 sums(int tile, int fragment) const {
+    return to_floats<kFormat>(sums_[tile].fragments[fragment]);
+  }
+
+ private:
+  using Operand = typename Dequantizer<kFormat>::Operand;
+  static constexpr int kTiles = kRows / 16;
+  using AllSums = Accumulator<SumOf<Operand>, kTokens>[kTiles];
+
+  // Older GPUs have no fp8 mma. Moved into an fp16's place, an e4m3's bits are worth 1/256 of it, subnormals included.
+  static constexpr float kFp8Factor = std::is_same_v<Operand, e4m3> ? 256 * 256 : 1;
+  static HOTGEMM_DEVICE uint32_t widen_odd_bytes(uint32_t word) {
+    return (word & 0x80008000) | (word >> 1 & 0x3F803F80);
+  }
+
+  static HOTGEMM_DEVICE void mma(SumOf<Operand> (&sums)[4], uint4 a, uint2 b) {
+    const auto mma_of = [&](auto type, auto f) {
+      ptx::mma<decltype(type)>(sums, {f(a.x), f(a.y), f(a.z), f(a.w)}, {f(b.x), f(b.y)});
+    };
+    if constexpr (std::is_same_v<Operand, e4m3>) {
+      mma_of(f16{}, [](uint32_t word) { return widen_odd_bytes(word << 8); });
+      mma_of(f16{}, [](uint32_t word) { return widen_odd_bytes(word); });
+    } else if constexpr (std::is_same_v<Operand, tf32>) {
+      mma_of(tf32{}, [](uint32_t word) { return ptx::round_to_tf32(word); });
+    } else {
+      mma_of(Operand{}, [](uint32_t word) { return word; });
+    }
+  }
+
+  // fragment_of(tile, i) is the weight's operand in the slab's i-th mma.
+  template <class FragmentOf>
+  static HOTGEMM_DEVICE void multiply_fragments(AllSums& sums, FragmentOf fragment_of, SharedAddress x) {
+#pragma unroll
+    for (int i = 0; i < kMmasPerSlab; ++i) {
+      uint4 b[kTokens / 16];
+#pragma unroll
+      for (int j = 0; j < kTokens / 16; ++j) b[j] = Slab<>{x}.two_columns(16 * j, i * kMmaBytes);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const uint4 a = fragment_of(tile, i);
+#pragma unroll
+        for (int j = 0; j < kTokens / 16; ++j) {
+          mma(sums[tile].fragments[2 * j], a, {b[j].x, b[j].y});
+          mma(sums[tile].fragments[2 * j + 1], a, {b[j].z, b[j].w});
+        }
+      }
+    }
+  }
+
+  static HOTGEMM_DEVICE void multiply_slabs(AllSums& sums, SharedAddress weight, SharedAddress x) {
+    multiply_fragments(sums, [&](int tile, int i) { return Slab<>{weight}.fragment(16 * tile, i * kMmaBytes); }, x);
+  }
+
+  // The weight's row for this lane's upper or lower row of a tile.
+  [[nodiscard]] HOTGEMM_DEVICE int weight_row(int tile, int lower) const {
+    return p_.epilogue.rows.in_weight(corner_.row + 16 * tile + 8 * lower + lane_index() / 4);
+  }
+
+  [[nodiscard]] HOTGEMM_DEVICE Dequantizer<kFormat> dequantizer(int row, int step, int quarter) const {
+    if constexpr (is_int4(kFormat)) {
+      const int64_t group = (4 * step + quarter) * p_.scales.groups_per_step / 4;
+      const auto* entries = static_cast<const uint32_t*>(p_.scales.weight);
+      return Dequantizer<kFormat>(ptx::load_global<uint32_t>(entries + group * p_.scales.weight_pitch + row));
+    } else {
+      return {};
+    }
+  }
+
+  HOTGEMM_DEVICE void multiply_dequantized(const StepSlabs& step) {
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      uint4 weights[kTiles][kMmasPerSlab];
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const uint4 words = Slab<64>{step.weight}.fragment(16 * tile, 32 * half);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const Dequantizer<kFormat> dequantizers[2] = {dequantizer(weight_row(tile, 0), step.index, 2 * half + i),
+                                                        dequantizer(weight_row(tile, 1), step.index, 2 * half + i)};
+          dequantize_fragments(weights[tile] + 2 * i, dequantizers, i == 0 ? words.x : words.z,
+                               i == 0 ? words.y : words.w);
+        }
+      }
+      multiply_fragments(sums_, [&](int tile, int i) { return weights[tile][i]; }, step.x + half * step.x_slab_bytes);
+    }
+  }
+
+  [[nodiscard]] HOTGEMM_DEVICE float block_scales(int tile, int fragment, int e, int step) const {
+    const int token = lesser(corner_.token + 8 * fragment + lane_index() % 4 * 2 + e % 2, p_.epilogue.tokens - 1);
+    const auto* weight = static_cast<const float*>(p_.scales.weight);
+    return ptx::load_global<float>(weight + (weight_row(tile, e / 2) / kScaleBlock * p_.scales.weight_pitch + step)) *
+           ptx::load_global<float>(p_.scales.x + int64_t{step} * p_.scales.x_pitch + token);
+  }
+
+  // One round for each order of product, the least significant first. Only fp32 has more than one.
+  HOTGEMM_DEVICE void multiply_promoted(const StepSlabs& step) {
+#pragma unroll
+    for (int order = geometry(kFormat).x_slabs - 1; order >= 0; --order) {
+      AllSums partial = {};
+#pragma unroll
+      for (int i = 0; i <= order; ++i) {
+        multiply_slabs(partial, step.weight + i * step.weight_slab_bytes, step.x + (order - i) * step.x_slab_bytes);
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        sums_[tile].for_each([&](float& sum, int fragment, int e) {
+          float factor = kFp8Factor * worth_of_order(order);
+          if constexpr (kFormat == Format::kFp8Block) factor *= block_scales(tile, fragment, e, step.index);
+          sum = fmaf(partial[tile].fragments[fragment][e], factor, sum);
+        });
+      }
+    }
+  }
+
+  const PortableParams& p_;
+  const Tile corner_;
+  AllSums sums_ = {};
+};
+
+}  // namespace hotgemm

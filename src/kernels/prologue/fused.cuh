@@ -1,0 +1,59 @@
+// A narrow block's own copy of a lone token, normed or quantized. That every block repeats this work costs less than a
+// kernel ahead of the product would. The copy lies beside the ring, and covers the block's slice of K.
+#pragma once
+
+#include "formats/formats.cuh"
+#include "kernels/epilogue/header_scales.cuh"
+#include "kernels/pipeline/producer.cuh"
+#include "kernels/prologue/norm_quant.cuh"
+
+namespace hotgemm {
+
+template <Activations kTo, class T, bool kNormed>
+HOTGEMM_DEVICE void fused_prologue_as(const SwappedParams& p, StepRange steps, int threads) {
+  constexpr bool kQuantizes = kTo != Activations::kUnchanged;
+  constexpr int kStepColumns = kNarrowTokenBytes / (kQuantizes ? 1 : 2);
+  constexpr int kDtype = std::is_same_v<T, f16> ? HOTGEMM_F16 : HOTGEMM_BF16;
+  const int stride = 8 * threads;
+
+  TokenStatistics statistics{};
+#pragma unroll 1
+  for (int k = 8 * ptx::thread_index(); k < p.raw.k; k += 4 * stride) {
+    Runs<T, 4>{}.read(p.raw, kNormed, 0, 0, k, stride, statistics);
+  }
+  statistics.combine_block(threads, ptx::shared_base() + kStatisticsOffset);
+  const float norm = statistics.norm(p.raw);
+  const Scaling<kTo> scaling{statistics.largest};
+  if (kQuantizes && ptx::thread_index() == 0) ptx::store_shared(header_scale(0), float2{scaling.scale(norm), 0});
+
+  // The block's slice is read again, from L1.
+  const float factor = kQuantizes ? scaling.factor() : norm;
+  const SharedAddress to = ptx::shared_base() + p.mainloop.operands[kXOperand].offset;
+  const auto store = [&](int64_t offset, auto word) { ptx::store_shared(to + static_cast<uint32_t>(offset), word); };
+  const int columns = (steps.end - steps.begin) * kStepColumns;
+#pragma unroll 1
+  for (int k = 8 * ptx::thread_index(); k < columns; k += 2 * stride) {
+    Runs<T, 2> runs{};
+    runs.read(p.raw, kNormed, 0, 0, steps.begin * kStepColumns + k, stride, statistics);
+    encode_run<kTo>(runs.values[0], k, factor, kDtype, store);
+    if (k + stride < columns) encode_run<kTo>(runs.values[1], k + stride, factor, kDtype, store);
+  }
+  ptx::sync_threads(1, threads);
+}
+
+// The block's first `threads` threads call it.
+template <Format kFormat>
+HOTGEMM_DEVICE void fused_prologue(const SwappedParams& p, StepRange steps, int threads) {
+  constexpr Activations kTo = geometry(kFormat).activations;
+  if constexpr (is_int4(kFormat)) {
+    fused_prologue_as<kTo, typename Dequantizer<kFormat>::Operand, true>(p, steps, threads);
+  } else if (p.raw.x.dtype == HOTGEMM_F16) {
+    p.raw.normed() ? fused_prologue_as<kTo, f16, true>(p, steps, threads)
+                   : fused_prologue_as<kTo, f16, false>(p, steps, threads);
+  } else {
+    p.raw.normed() ? fused_prologue_as<kTo, bf16, true>(p, steps, threads)
+                   : fused_prologue_as<kTo, bf16, false>(p, steps, threads);
+  }
+}
+
+}  // namespace hotgemm

@@ -1,0 +1,92 @@
+// Readies x for a product, a token to a block: reorders K, applies the RMS norm and quantizes, each where asked. It
+// lets the product start at once, so that weights stream while it works.
+#pragma once
+
+#include "formats/packed_layout.h"
+#include "kernels/prologue/norm_quant.cuh"
+
+namespace hotgemm {
+
+// One thread's part of one token. It holds a lap of the row in registers, and reads the rest of a long row twice.
+template <Activations kTo, class T>
+class TokenPreparer {
+ public:
+  HOTGEMM_DEVICE TokenPreparer(const PrepareParams& p, int index)
+      : p_(p), index_(index), token_(p.tokens.divide(index)) {}
+
+  HOTGEMM_DEVICE void run() {
+    const int laps = ceil_div(padded_k(), 8 * kRuns * ptx::block_threads());
+    TokenStatistics statistics{};
+#pragma unroll 1
+    for (int lap = 0; lap < laps; ++lap) read(lap, statistics);
+    if (p_.raw.normed() || kOneScale) statistics.combine_block(ptx::block_threads(), ptx::shared_base());
+    norm_ = statistics.norm(p_.raw);
+    const Scaling<kTo> scaling{statistics.largest};
+    if (kOneScale && ptx::thread_index() == 0) ptx::store_global(p_.scales + index_, scaling.scale(norm_));
+    const float factor = kOneScale ? scaling.factor() : norm_;
+#pragma unroll 1
+    for (int lap = laps - 1; lap >= 0; --lap) {
+      if (TokenStatistics again{}; lap != laps - 1) read(lap, again);
+      write(lap, factor);
+    }
+  }
+
+ private:
+  static constexpr int kRuns = std::is_void_v<T> ? 1 : 2;
+  static constexpr bool kOneScale = kTo == Activations::kInt8 || kTo == Activations::kFp8;
+
+  [[nodiscard]] HOTGEMM_DEVICE int padded_k() const { return round_up(p_.raw.k, kScaleBlock); }
+  static HOTGEMM_DEVICE int column(int lap, int run) {
+    return 8 * ((lap * kRuns + run) * ptx::block_threads() + ptx::thread_index());
+  }
+
+  HOTGEMM_DEVICE void read(int lap, TokenStatistics& seen) {
+    runs_.read(p_.raw, p_.raw.normed(), token_.quotient, token_.remainder, column(lap, 0), 8 * ptx::block_threads(),
+               seen);
+  }
+
+  // Stores the scale of the block that this run is in, and returns the factor that goes with it.
+  [[nodiscard]] HOTGEMM_DEVICE float scale_block(const float (&run)[8], int k) const {
+    TokenStatistics block{};
+#pragma unroll
+    for (const float value : run) block.largest = larger_magnitude(block.largest, value);
+    block.combine(kScaleBlock / 8);
+    const Scaling<kTo> scaling{block.largest};
+    if (k < padded_k() && k % kScaleBlock == 0) {
+      ptx::store_global(p_.scales + int64_t{k / kScaleBlock} * p_.scale_pitch + index_, scaling.scale(norm_));
+    }
+    return scaling.factor();
+  }
+
+  HOTGEMM_DEVICE void write(int lap, float factor) const {
+    const auto store = [&](int64_t offset, auto word) {
+      ptx::store_global(p_.to + index_ * p_.row_bytes + offset, word);
+    };
+#pragma unroll
+    for (int r = 0; r < kRuns; ++r) {
+      const int k = column(lap, r);
+      if constexpr (kTo == Activations::kFp8Block) factor = scale_block(runs_.values[r], k);
+      if (k < padded_k()) encode_run<kTo>(runs_.values[r], k, factor, p_.raw.x.dtype, store);
+    }
+  }
+
+  const PrepareParams& p_;
+  const int index_;
+  const Divisor::Result token_;  // its matrix in the batch, and its row there
+  float norm_ = 1;
+  Runs<T, kRuns> runs_ = {};
+};
+
+template <Activations kTo, class T>
+__global__ void __launch_bounds__(kPrepareMaxThreads, 2) prepare(const __grid_constant__ PrepareParams p) {
+  ptx::let_next_grid_start();
+  prefetch_gain(p.raw, ptx::block_threads());
+  ptx::wait_for_previous_grid();
+#pragma unroll 1
+  for (int index = ptx::block_index(); index < p.all_tokens; index += ptx::grid_blocks()) {
+    TokenPreparer<kTo, T>(p, index).run();
+    ptx::sync_block();
+  }
+}
+
+}  // namespace hotgemm
