@@ -18,6 +18,6 @@ install(FILES ${version_file} DESTINATION ${package_folder} COMPONENT library)
 
 # What `hotgemm export-solution` picks its files from.
 if(HOTGEMM_BUILD_TORCH)
-  install(DIRECTORY ${headers} src/kernels src/launch src/plan src/solution DESTINATION hotgemm/lib/source
+  install(DIRECTORY ${headers} src/families src/formats src/kernels src/launch src/plan src/solution DESTINATION hotgemm/lib/source
           COMPONENT python PATTERN instances* EXCLUDE)
 endif()

@@ -1,29 +1,8 @@
-set(HOTGEMM_HOST_SOURCES
-    api/check.cpp
-    api/describe.cpp
-    api/footprint.cpp
-    api/gemm.cpp
-    api/weights.cpp
-    launch/mainloop.cpp
-    launch/launch.cpp
-    launch/staging.cpp
-    plan/candidates.cpp
-    plan/catalog.cpp
-    plan/choice.cpp
-    plan/cost.cpp
-    plan/device.cpp
-    plan/estimate.cpp
-    plan/plan.cpp
-    plan/planner.cpp
-    plan/shape.cpp)
-set(any_gpu_sources launch/instances/portable.cu launch/instances/staging.cu launch/instances/weights.cu)
-set(HOTGEMM_KERNEL_SOURCES
-    launch/instances/swapped_dense.cu
-    launch/instances/wide_dense.cu
-    launch/instances/swapped_quantized.cu
-    launch/instances/wide_quantized.cu
-    launch/instances/direct.cu
-    ${any_gpu_sources})
+file(GLOB HOTGEMM_HOST_SOURCES CONFIGURE_DEPENDS api/*.cpp families/*.cpp launch/*.cpp launch/instances/*.cpp plan/*.cpp)
+file(GLOB HOTGEMM_KERNEL_SOURCES CONFIGURE_DEPENDS launch/instances/*.cu)
+list(REVERSE HOTGEMM_KERNEL_SOURCES) # the slowest to compile come first
+set(any_gpu_sources ${HOTGEMM_KERNEL_SOURCES})
+list(FILTER any_gpu_sources INCLUDE REGEX "/(portable|staging|weights)[^/]*$")
 set(HOTGEMM_DEFINITIONS HOTGEMM_VERSION="${PROJECT_VERSION}" $<$<BOOL:${HOTGEMM_OTHER_GPUS}>:HOTGEMM_OTHER_GPUS>)
 
 add_library(hotgemm SHARED ${HOTGEMM_KERNEL_SOURCES} launch/driver.cu ${HOTGEMM_HOST_SOURCES})
@@ -50,6 +29,4 @@ endif()
 set_property(TARGET hotgemm PROPERTY CUDA_COMPILER_LAUNCHER sh ${PROJECT_SOURCE_DIR}/cmake/strict_ptxas.sh
                                      ${CMAKE_CUDA_COMPILER_LAUNCHER})
 
-list(TRANSFORM HOTGEMM_HOST_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
-list(TRANSFORM HOTGEMM_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 return(PROPAGATE HOTGEMM_HOST_SOURCES HOTGEMM_KERNEL_SOURCES HOTGEMM_DEFINITIONS)

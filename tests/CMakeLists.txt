@@ -18,6 +18,6 @@ target_link_libraries(plan_tests PRIVATE twin_host twin_kernels twin_core GTest:
 add_test(NAME plan COMMAND plan_tests)
 add_dependencies(cpu_tests plan_tests)
 
-# The tuner builds this file itself. Here it is kept in step with the planner, and gets a command for clang-tidy.
-add_library(tuner_features OBJECT ${PROJECT_SOURCE_DIR}/tools/tune/features.cpp)
-target_link_libraries(tuner_features PRIVATE twin_headers)
+# tools/tune/fit.py builds and runs this.
+add_executable(tuner_features ${PROJECT_SOURCE_DIR}/tools/tune/features.cpp)
+target_link_libraries(tuner_features PRIVATE twin_host twin_kernels twin_core)

@@ -28,10 +28,18 @@ typedef enum hotgemm_activation {
   HOTGEMM_GELU = 2,
   HOTGEMM_GELU_TANH = 3,
   HOTGEMM_SILU = 4,
-  HOTGEMM_SWIGLU = 5,   /* gated SiLU */
-  HOTGEMM_GEGLU = 6,    /* gated GELU, in its tanh form */
-  HOTGEMM_RELU2_GLU = 7 /* gated squared ReLU */
+  HOTGEMM_SWIGLU = 5,        /* gated SiLU */
+  HOTGEMM_GEGLU = 6,         /* gated GELU, in its tanh form */
+  HOTGEMM_RELU2_GLU = 7,     /* gated squared ReLU */
+  HOTGEMM_RELU2 = 8,         /* squared ReLU */
+  HOTGEMM_CLAMPED_SWIGLU = 9 /* gated: see hotgemm_clamp */
 } hotgemm_activation;
+
+/* HOTGEMM_CLAMPED_SWIGLU is g * sigmoid(alpha * g) * (u + offset), where g is the gate, cut off above `limit`, and u is
+ * its partner, clamped to +-limit. gpt-oss has {7, 1.702, 1}. */
+typedef struct hotgemm_clamp {
+  float limit, alpha, offset;
+} hotgemm_clamp;
 
 typedef enum hotgemm_format {
   HOTGEMM_DENSE = 0,
@@ -76,6 +84,8 @@ typedef struct hotgemm_problem {
   /* Unless dense, weight.data is a packed weight, aligned to 16 bytes, and the rest of `weight` is ignored. x then has
    * a 16-bit dtype, and batch is 1. */
   hotgemm_quantization quantization;
+
+  hotgemm_clamp clamp; /* read only for HOTGEMM_CLAMPED_SWIGLU */
 } hotgemm_problem;
 
 /* Start from HOTGEMM_OPTIONS_INIT. A null pointer in place of the options means the same. */

@@ -1,8 +1,10 @@
 #include "api/check.h"
 
 #include <array>
+#include <cmath>
 
 #include "api/footprint.h"
+#include "formats/all.h"
 #include "formats/packed_layout.h"
 #include "kernels/params.h"
 
@@ -82,25 +84,32 @@ void check_strides(const char* name, const hotgemm_matrix& matrix, const std::ar
           "'s strides reach beyond any memory");
 }
 
-void check_quantization(const hotgemm_quantization& quantization, int64_t k) {
-  const auto [format, group_size, reordered] = quantization;
-  require(format >= HOTGEMM_DENSE && format <= HOTGEMM_FP8_BLOCK,
-          "quantization.format must be a hotgemm_format, but is ", format);
-  require(format == HOTGEMM_INT4 || (group_size == 0 && reordered == 0),
-          "only int4 has quantization.group_size and quantization.reordered");
+const Format& check_quantization(const hotgemm_quantization& quantization, int64_t k) {
+  const auto [code, group_size, reordered] = quantization;
+  const Format* format = find_format(code);
+  require(format != nullptr, "quantization.format must be a hotgemm_format, but is ", code);
+  require(format->takes_group_size() || (group_size == 0 && reordered == 0), "format ", code,
+          " takes no quantization.group_size and no quantization.reordered");
   require(group_size == 0 || group_size == 32 || group_size == 64 || group_size == 128,
           "quantization.group_size must be 32, 64, 128 or 0, but is ", group_size);
   constexpr int64_t kMaxIntegerK = 1 << 17;
-  require((format != HOTGEMM_INT8 && format != HOTGEMM_TERNARY) || k <= kMaxIntegerK, "k must be at most ",
-          kMaxIntegerK, " for integer sums not to overflow, but is ", k);
-  require(format == HOTGEMM_DENSE || k > 0, "k must be positive for a quantized weight");
+  require(format->x != XType::kInt8 || k <= kMaxIntegerK, "k must be at most ", kMaxIntegerK,
+          " for integer sums not to overflow, but is ", k);
+  require(!format->is_quantized() || k > 0, "k must be positive for a quantized weight");
+  return *format;
+}
+
+void check_activation(int activation, const hotgemm_clamp& clamp) {
+  require(is_activation(activation), "activation must be a hotgemm_activation, but is ", activation);
+  if (activation != HOTGEMM_CLAMPED_SWIGLU) return;
+  require(clamp.limit > 0, "clamp.limit must be positive, but is ", clamp.limit);
+  require(std::isfinite(clamp.alpha) && std::isfinite(clamp.offset), "clamp.alpha and clamp.offset must be finite");
 }
 
 void check_description(const hotgemm_problem& problem, const hotgemm_options& options) {
   const int dtype = problem.x.dtype;
   require(dtype >= HOTGEMM_F16 && dtype <= HOTGEMM_F32, "x.dtype must be a hotgemm_dtype, but is ", dtype);
-  require(problem.activation >= HOTGEMM_IDENTITY && problem.activation <= HOTGEMM_RELU2_GLU,
-          "activation must be a hotgemm_activation, but is ", problem.activation);
+  check_activation(problem.activation, problem.clamp);
   check_sizes(problem);
   check_quantization(problem.quantization, problem.k);
   const auto arguments = arguments_of(problem);
@@ -141,10 +150,8 @@ void check_memory(const hotgemm_problem& problem, const void* scratch, int64_t s
       check(argument.name, argument.matrix.data, bytes_of(argument.matrix.dtype), argument.footprint(), is_out);
     }
   }
-  if (const auto [format, group_size, reordered] = problem.quantization; format != HOTGEMM_DENSE) {
-    const int64_t bytes =
-        packed_layout(quantized_format(format, problem.x.dtype), problem.n, problem.k, group_size, reordered != 0)
-            .bytes;
+  if (const hotgemm_quantization& how = problem.quantization; how.format != HOTGEMM_DENSE) {
+    const int64_t bytes = packed_layout(*find_format(how.format), problem.n, problem.k, how).bytes;
     check("weight", problem.weight.data, 16, Footprint::of_bytes(problem.weight.data, bytes), false);
   }
 }

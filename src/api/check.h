@@ -7,6 +7,7 @@
 #include <array>
 #include <cstring>
 
+#include "formats/format.h"
 #include "plan/error.h"
 
 namespace hotgemm {
@@ -32,7 +33,10 @@ constexpr int64_t kMaxSize = (int64_t{1} << 31) - (1 << 16);
 
 void check_size(const char* name, int64_t size, int64_t most = kMaxSize);
 void check_strides(const char* name, const hotgemm_matrix& matrix, const std::array<int64_t, 3>& sizes);
-void check_quantization(const hotgemm_quantization& quantization, int64_t k);
+void check_activation(int activation, const hotgemm_clamp& clamp);
+
+// Returns the format, for an fp16 x.
+const Format& check_quantization(const hotgemm_quantization& quantization, int64_t k);
 
 // Sizes, dtypes, strides and options: all that planning relies on.
 void check_description(const hotgemm_problem& problem, const hotgemm_options& options);

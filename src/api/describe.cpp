@@ -2,7 +2,7 @@
 
 #include <iomanip>
 
-#include "kernels/sizes.h"
+#include "families/family.h"
 #include "plan/error.h"
 #include "plan/estimate.h"
 
@@ -12,20 +12,20 @@ namespace {
 std::string json_string(std::string_view text) { return concat(std::quoted(text)); }
 
 const char* reason_for_portable(const Shape& shape, const Device& device) {
-  if (!device.is_hopper()) return "only the portable family runs on this card";
+  if (!device.has(kWgmma)) return "only the portable family runs on this card";
   if (shape.portable) return "the portable family was asked for";
   return "only the portable family takes this shape";
 }
 
 std::string why(const Plan& plan, const Shape& shape, const Device& device) {
   std::string text = concat("limited by ", estimate(plan, shape, device).tightest_limit());
-  if (!suits_hopper_kernels(shape, device)) text += concat("; ", reason_for_portable(shape, device));
+  if (!suits_wgmma_families(shape, device)) text += concat("; ", reason_for_portable(shape, device));
   if (plan.split > 1)
     text += concat("; ", plan.units * plan.share(), " tiles alone would not fill ", device.sms, " SMs evenly");
   if (shape.batch_invariant) text += "; K is divided alike for every M";
   if (plan.scratch.prepared_x) text += "; a small kernel norms, reorders or quantizes x first";
   if (plan.fused_prologue != 0) text += "; each block norms or quantizes x for itself";
-  if (shape.format == Format::kF32) {
+  if (shape.format->terms() > 1) {
     text += "; each fp32 value is split into three bf16 terms first";
   } else if (plan.scratch.relaid_x || plan.scratch.relaid_weight) {
     text += "; an operand's strides or alignment call for a copy";
@@ -46,6 +46,7 @@ std::string describe_as(const std::string& text, const std::string& kernel, std:
       R"(, "blocks": )", plan.blocks, R"(, "threads": )", plan.threads, R"(, "cluster": )", plan.cluster(),
       R"(, "shared_bytes": )", plan.shared_bytes, R"(, "scratch_bytes": )", plan.scratch.bytes,
       R"(, "packs": )", json_array(packs, json_string), R"(, "predicted_us": )", plan.predicted_us,
+      R"(, "premium_us": )", plan.premium_us,
       R"(, "card": )", json_string(device.name), R"(, "why": )", json_string(reason), "}");
   // clang-format on
 }
@@ -54,9 +55,7 @@ std::string describe_as(const std::string& text, const std::string& kernel, std:
 
 std::string describe(const Plan& plan, const Shape& shape, const Device& device) {
   const KernelInfo& kernel = plan.info();
-  Plan shown = plan;
-  if (kernel.family == Family::kPortable) shown.stages = portable_shape(shape.format, plan.rows, kernel.tokens).stages;
-  return describe_as(to_text(plan), name_of(kernel), name_of(kernel.family), kernel.tokens, shown, device,
+  return describe_as(to_text(plan), name_of(kernel), kernel.host().name(), kernel.tokens, plan, device,
                      why(plan, shape, device));
 }
 

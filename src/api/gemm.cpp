@@ -42,15 +42,9 @@ struct Request {
 // The planner is pure, so remembering its answers changes nothing but the host's time.
 Plan remembered_plan(const Shape& shape, const Device& device) {
   constexpr size_t kMostRemembered = 1 << 14;
-  using Key = std::tuple<Shape, int, int, int, double, double, decltype(device.clusters)>;
+  using Key = std::pair<Shape, decltype(device.key())>;
   thread_local std::map<Key, Plan> plans;
-  const Key key{shape,
-                device.capability,
-                device.sms,
-                device.shared_bytes,
-                device.dram_bytes_per_us,
-                device.tuning.tensor_rate,
-                device.clusters};
+  const Key key{shape, device.key()};
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == kMostRemembered) plans.clear();
   return plans.emplace(key, best_plan(shape, device)).first->second;

@@ -4,8 +4,9 @@
 #include "api/check.h"
 #include "api/footprint.h"
 #include "api/status.h"
-#include "formats/plain_layout.h"
+#include "formats/all.h"
 #include "kernels/params.h"
+#include "kernels/weights/params.h"
 #include "launch/kernels.h"
 
 namespace hotgemm {
@@ -18,6 +19,12 @@ hotgemm_plain_weight read_weight(const hotgemm_plain_weight* given) {
   require(weight.quantization.format != HOTGEMM_DENSE, "quantization.format must not be HOTGEMM_DENSE");
   check_quantization(weight.quantization, weight.k);
   return weight;
+}
+
+const Format& format_of(const hotgemm_plain_weight& weight) { return *find_format(weight.quantization.format); }
+
+PackedLayout packed_layout(const hotgemm_plain_weight& weight) {
+  return packed_layout(format_of(weight), weight.n, weight.k, weight.quantization);
 }
 
 struct Buffer {
@@ -33,12 +40,12 @@ Buffer buffer(const char* name, const void* data, int alignment, int64_t bytes) 
 
 // The plain form's arrays and `other` must be there, aligned and apart.
 void check_buffers(const hotgemm_plain_weight& weight, bool is_written, const Buffer& other) {
-  const PlainLayout plain = plain_layout(weight);
-  const bool int4 = weight.quantization.format == HOTGEMM_INT4;
+  const PlainLayout plain = plain_layout(format_of(weight), weight);
+  const bool affine = format_of(weight).scales.zero_point_bits != 0;
   const bool reordered = weight.quantization.reordered != 0;
-  require(int4 || weight.zero_points == nullptr, "only int4 has zero_points");
+  require(affine || weight.zero_points == nullptr, "format ", weight.quantization.format, " has no zero_points");
   require(reordered || weight.order == nullptr, "order must be null unless quantization.reordered is set");
-  const bool has_zero_points = int4 && (is_written || weight.zero_points != nullptr);
+  const bool has_zero_points = affine && (is_written || weight.zero_points != nullptr);
   const std::vector<Buffer> buffers{buffer("codes", weight.codes, 1, weight.n * plain.row_bytes),
                                     buffer("scales", weight.scales, 4, 4 * plain.scales()),
                                     buffer("zero_points", weight.zero_points, 1, has_zero_points ? plain.scales() : 0),
@@ -62,11 +69,11 @@ void launch_over(int64_t threads, const driver::Kernel& kernel, const void* para
 }
 
 void repack(const hotgemm_plain_weight& weight, const void* packed, bool to_packed, void* stream) {
-  const RepackParams params{weight, plain_layout(weight), packed_layout(weight),
-                            static_cast<uint8_t*>(const_cast<void*>(packed))};
+  const PackParams params{weight, plain_layout(format_of(weight), weight), packed_layout(weight),
+                          static_cast<uint8_t*>(const_cast<void*>(packed))};
   check_buffers(weight, !to_packed, buffer("packed", packed, 16, params.packed.bytes));
-  launch_over(ceil_div(params.packed.bytes, kPieceBytes),
-              repack_kernel(code_bits(weight.quantization.format), to_packed), &params, stream);
+  const WeightKernels kernels = weight_kernels(format_of(weight));
+  launch_over(ceil_div(params.packed.bytes, kPieceBytes), to_packed ? kernels.pack : kernels.unpack, &params, stream);
 }
 
 void quantize(const hotgemm_matrix* matrix, const hotgemm_plain_weight& weight, void* stream) {
@@ -77,8 +84,8 @@ void quantize(const hotgemm_matrix* matrix, const hotgemm_plain_weight& weight, 
   const std::array<int64_t, 3> sizes{1, weight.n, weight.k};
   check_strides("matrix", *matrix, sizes);
   check_buffers(weight, true, {"matrix.data", matrix->data, bytes_of(matrix->dtype), Footprint::of(*matrix, sizes)});
-  const QuantizeParams params{weight, plain_layout(weight), *matrix};
-  launch_over(params.plain.scales() * kWarpThreads, quantize_kernel(weight.quantization.format), &params, stream);
+  const QuantizeParams params{weight, plain_layout(format_of(weight), weight), *matrix};
+  launch_over(params.plain.scales() * kWarpThreads, weight_kernels(format_of(weight)).quantize, &params, stream);
 }
 
 }  // namespace

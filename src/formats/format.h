@@ -1,66 +1,97 @@
-// The operand formats, and how much of each operand one step along K takes.
+// What a format is: how its weights are encoded, how its scales lie, and what type x takes.
+//
+// Each format is a traits type, in a file of its own beside this one and listed in all.h. It has
+//   format()      the description below, for the host and for kernels
+//   Quantizer     if it is quantized: static void quantize(const WeightGroup&)
+//   Dequantizer   if its codes pass through registers: see dequantize.cuh
+// The last two are device code, which the host compiler skips.
 #pragma once
 
+#include <hotgemm/hotgemm.h>
 #include <hotgemm/tile/numbers.h>
+
+#ifdef __CUDACC__
+#define HOTGEMM_DEVICE_CODE
+#endif
 
 namespace hotgemm {
 
-enum class Format : uint8_t { kF16, kBf16, kTf32, kF32, kInt4F16, kInt4Bf16, kTernary, kInt8, kFp8, kFp8Block };
+struct Encoding {
+  int bits;
+  // What an SM spends on dequantizing a step of 64 rows in registers, or 0 if the tensor cores read the codes.
+  int dequantize_clocks = 0;
+  float unit = 1;  // what a sum of 1 is worth
+};
 
-// What x must be turned into before the product.
-enum class Activations : uint8_t { kUnchanged, kInt8, kFp8, kFp8Block };
+// Scales that change along K, and so belong to the mainloop.
+enum class InnerScales : uint8_t { kNone, kGroups, kBlocks };
 
+constexpr int kScaleBlock = 128;  // the side of a block that shares a scale
+
+struct ScaleLayout {
+  bool per_row = false;  // an fp32 scale for each row, which the epilogue applies
+  InnerScales inner = InnerScales::kNone;
+  int group = 0;  // the columns that share an inner scale, or 0 if each weight states its own
+  int bytes = 4;  // of an inner scale
+  int zero_point_bits = 0;
+};
+
+// What the tensor cores get of x. fp32 comes as three bf16 terms, and the last three are quantized first.
+enum class XType : uint8_t { kF16, kBf16, kTf32, kF32, kInt8, kFp8, kFp8Block };
+enum class XQuantization : uint8_t { kNone, kInt8, kFp8, kFp8Block };
+
+// How much of each operand one step along K takes.
 struct Geometry {
-  int step_k;            // elements of K in a step
-  int weight_slabs;      // in a step
-  int weight_row_bytes;  // of one slab; x's are always 128
-  int x_slabs;
-  Activations activations;
+  int step_k;
+  int weight_slabs, weight_row_bytes;
+  int x_slabs;  // whose rows always have 128 bytes
 
   [[nodiscard]] HOTGEMM_CONSTEXPR int weight_bytes() const { return weight_slabs * weight_row_bytes; }
   [[nodiscard]] HOTGEMM_CONSTEXPR int x_bytes() const { return x_slabs * 128; }
 };
 
-HOTGEMM_CONSTEXPR Geometry geometry(Format format) {
-  switch (format) {
-    case Format::kTf32:
-      return {32, 1, 128, 1, Activations::kUnchanged};
-    case Format::kF32:
-      return {64, 3, 128, 3, Activations::kUnchanged};
-    case Format::kInt4F16:
-    case Format::kInt4Bf16:
-      return {128, 1, 64, 2, Activations::kUnchanged};
-    case Format::kTernary:
-      return {256, 1, 64, 2, Activations::kInt8};
-    case Format::kInt8:
-      return {128, 1, 128, 1, Activations::kInt8};
-    case Format::kFp8:
-      return {128, 1, 128, 1, Activations::kFp8};
-    case Format::kFp8Block:
-      return {128, 1, 128, 1, Activations::kFp8Block};
-    default:
-      return {64, 1, 128, 1, Activations::kUnchanged};
+struct Format {
+  const char* name;  // in kernels' names: the traits type's, in lower case
+  hotgemm_format code;
+  Encoding weight;
+  ScaleLayout scales;
+  XType x;
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool is_quantized() const { return code != HOTGEMM_DENSE; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool is_16_bit() const { return !is_quantized() && terms() * x_bits() == 16; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool is_dequantized() const { return weight.dequantize_clocks != 0; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool is_fp8() const { return x == XType::kFp8 || x == XType::kFp8Block; }
+  // Each step's sums are added up outside the tensor cores, whose own additions drop low bits.
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool is_promoted() const { return is_fp8() || x == XType::kF32; }
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool has_groups() const { return scales.inner == InnerScales::kGroups; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool has_blocks() const { return scales.inner == InnerScales::kBlocks; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool has_inner_scales() const { return scales.inner != InnerScales::kNone; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool has_token_scales() const { return x == XType::kInt8 || x == XType::kFp8; }
+  // Such a weight may also have an order of its columns.
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool takes_group_size() const { return has_groups() && scales.group == 0; }
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool quantizes_x() const { return x == XType::kInt8 || is_fp8(); }
+  [[nodiscard]] HOTGEMM_CONSTEXPR XQuantization x_quantization() const {
+    if (!quantizes_x()) return XQuantization::kNone;
+    if (x == XType::kInt8) return XQuantization::kInt8;
+    return x == XType::kFp8 ? XQuantization::kFp8 : XQuantization::kFp8Block;
   }
-}
+  [[nodiscard]] HOTGEMM_CONSTEXPR int terms() const { return x == XType::kF32 ? 3 : 1; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR int x_bits() const { return quantizes_x() ? 8 : (x == XType::kTf32 ? 32 : 16); }
 
-HOTGEMM_CONSTEXPR bool is_16_bit(Format format) { return format == Format::kF16 || format == Format::kBf16; }
-HOTGEMM_CONSTEXPR bool is_quantized(Format format) { return format >= Format::kInt4F16; }
-HOTGEMM_CONSTEXPR bool is_int4(Format format) { return format == Format::kInt4F16 || format == Format::kInt4Bf16; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR Geometry step() const {
+    const int slab_k = 1024 / x_bits();
+    if (is_dequantized()) return {2 * slab_k, 1, 2 * slab_k * weight.bits / 8, 2};
+    return {slab_k, terms(), 128, terms()};
+  }
+};
 
-// The weight goes through registers, where it is decoded.
-HOTGEMM_CONSTEXPR bool is_dequantized(Format format) { return is_int4(format) || format == Format::kTernary; }
-
-// Each step's sums are added up outside the tensor cores, whose own additions drop low bits.
-HOTGEMM_CONSTEXPR bool is_promoted(Format format) {
-  return format == Format::kF32 || format == Format::kFp8 || format == Format::kFp8Block;
-}
-
-// One scale for each weight row and one for each token, which the epilogue applies.
-HOTGEMM_CONSTEXPR bool has_outer_scales(Format format) {
-  return format == Format::kTernary || format == Format::kInt8 || format == Format::kFp8;
-}
-
-// Scales that change along K, and travel through the ring: the weight's for int4, and x's for fp8 in blocks.
-HOTGEMM_CONSTEXPR bool has_inner_scales(Format format) { return is_int4(format) || format == Format::kFp8Block; }
+// The type that the tensor cores multiply for the traits type F.
+template <class F, XType kX = F::format().x>
+using MmaType = std::conditional_t<
+    F::format().is_fp8(), e4m3,
+    std::conditional_t<kX == XType::kInt8, int8_t,
+                       std::conditional_t<kX == XType::kTf32, tf32, std::conditional_t<kX == XType::kF16, f16, bf16>>>>;
 
 }  // namespace hotgemm

@@ -1,67 +1,50 @@
-// The private layout of a quantized weight: one buffer that holds codes, then scales, then the order of K.
+// The private layout of a quantized weight. Exported programs hold such bytes, so a format's layout never changes.
 #pragma once
-
-#include <hotgemm/hotgemm.h>
 
 #include "formats/format.h"
 
 namespace hotgemm {
 
-constexpr int kScaleBlock = 128;  // the side of a block that shares a scale, in fp8_block
-
-// An int4 group's entry is its fp32 scale, whose lowest bits give way to the zero point. A 16-bit scale loses nothing.
-constexpr uint32_t kZeroPointMask = 31;
-
-// Codes: n rows of `row_bytes`, padded with zeros to whole steps. 8-bit codes are in their natural order.
-//   For the others see `code_bit`.
-//   An int4 code is unsigned, and a ternary one is -1, 0 or 1 in two's complement.
-// Scales, of four bytes each, in `scale_rows` rows of `scale_pitch`, padded with zeros:
-//   int4: [group][weight row]    fp8_block: [block of weight rows][block of K]    others: [0][weight row]
-// Order, if the weight is reordered: k values of int32. Column j of the codes multiplies column order[j] of x.
+// One buffer holds these, each aligned to 256 bytes and padded with zeros:
+//   codes       n rows of `row_bytes`, in whole steps; see `code_bit`
+//   entries     words that hold inner scales: [columns][row] for groups, and [block of rows][block of K] for blocks
+//   row scales  one fp32 for each row
+//   order       k values of int32, if the weight is reordered: column j of the codes multiplies column order[j] of x
 struct PackedLayout {
-  int64_t row_bytes, scale_rows, scale_pitch;
-  int64_t scales_offset, order_offset, bytes;
+  int64_t row_bytes, entry_rows, entry_pitch;
+  int64_t entries_offset, row_scales_offset, order_offset, bytes;
 };
 
-HOTGEMM_CONSTEXPR PackedLayout packed_layout(Format format, int64_t n, int64_t k, int group_size, bool reordered) {
-  const Geometry step = geometry(format);
-  const int64_t steps = ceil_div(k, step.step_k);
-  PackedLayout layout{steps * step.weight_bytes(), 1, round_up(n, 4), 0, 0, 0};
-  if (is_int4(format) && group_size != 0) layout.scale_rows = steps * step.step_k / group_size;
-  if (format == Format::kFp8Block) {
-    layout.scale_rows = ceil_div(n, kScaleBlock);
-    layout.scale_pitch = steps;
+// The packed entries that a row has in each step, or 0 for one a row. Scales of one byte come four to an entry.
+constexpr int entries_per_step(const Format& format, int group_size) {
+  if (!format.has_groups()) return 0;
+  const int columns = format.takes_group_size() ? group_size : format.scales.group * (4 / format.scales.bytes);
+  return columns != 0 ? format.step().step_k / columns : 0;
+}
+
+constexpr PackedLayout packed_layout(const Format& format, int64_t n, int64_t k, const hotgemm_quantization& how) {
+  const int64_t steps = ceil_div(k, format.step().step_k);
+  PackedLayout layout{steps * format.step().weight_bytes(), 0, round_up(n, 4), 0, 0, 0, 0};
+  if (format.has_groups()) layout.entry_rows = greater<int64_t>(steps * entries_per_step(format, how.group_size), 1);
+  if (format.has_blocks()) {
+    layout.entry_rows = ceil_div(n, kScaleBlock);
+    layout.entry_pitch = steps;
   }
-  layout.scales_offset = round_up(n * layout.row_bytes, 256);
-  layout.order_offset = round_up(layout.scales_offset + layout.scale_rows * layout.scale_pitch * 4, 256);
-  layout.bytes = layout.order_offset + (reordered ? 4 * k : 0);
+  layout.entries_offset = round_up(n * layout.row_bytes, 256);
+  layout.row_scales_offset = round_up(layout.entries_offset + 4 * layout.entry_rows * layout.entry_pitch, 256);
+  layout.order_offset = round_up(layout.row_scales_offset + (format.scales.per_row ? 4 * n : 0), 256);
+  layout.bytes = layout.order_offset + (how.reordered != 0 ? 4 * k : 0);
   return layout;
 }
 
-// Where in its row the code of column k starts, for codes of 4 or 2 bits. Sixteen bytes hold two mmas' worth of a row.
-// ldmatrix hands word t of them to lane t of a quad, and one mask on that word yields one register of the A fragment.
-HOTGEMM_CONSTEXPR int64_t code_bit(int bits, int64_t k) {
-  const int per_register = 8 / bits;
-  const int64_t element = k % per_register;
-  const int64_t word = k / per_register % 4;
-  const int64_t fragment_register = k / per_register / 4 % 4;
-  return k / per_register / 16 * 128 + word * 32 + element * 4 * bits + fragment_register * bits;
-}
-
-// The kernels' format for a quantized weight and activations of this dtype.
-constexpr Format quantized_format(int weight_format, int dtype) {
-  switch (weight_format) {
-    case HOTGEMM_INT4:
-      return dtype == HOTGEMM_BF16 ? Format::kInt4Bf16 : Format::kInt4F16;
-    case HOTGEMM_TERNARY:
-      return Format::kTernary;
-    case HOTGEMM_INT8:
-      return Format::kInt8;
-    case HOTGEMM_FP8:
-      return Format::kFp8;
-    default:
-      return Format::kFp8Block;
-  }
+// Where in its row the code of column k starts. Codes that the tensor cores read keep their order. Of the others,
+// ldmatrix hands word t of every 16 bytes to lane t of a quad, and one mask on it yields one register of A.
+HOTGEMM_CONSTEXPR int64_t code_bit(const Format& format, int64_t k) {
+  const int bits = format.weight.bits;
+  if (!format.is_dequantized()) return k * bits;
+  const int per_register = 32 / format.x_bits(), per_word = format.x_bits() / bits;
+  const int64_t element = k % per_register, word = k / per_register % 4, place = k / per_register / 4 % per_word;
+  return k * bits / 128 * 128 + word * 32 + element * format.x_bits() + place * bits;
 }
 
 }  // namespace hotgemm

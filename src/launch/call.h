@@ -1,7 +1,9 @@
 // One product on its way to the GPU.
 #pragma once
 
-#include "kernels/params.h"
+#include "kernels/pipeline/params.h"
+#include "kernels/prologue/params.h"
+#include "kernels/scheduler/params.h"
 #include "launch/driver.h"
 #include "plan/plan.h"
 
@@ -19,30 +21,32 @@ struct Call {
 
   [[nodiscard]] bool limited() const { return usable_sms(shape, device) < device.sms; }
 
-  // The direct family's loads wait in L1.
-  [[nodiscard]] bool roomy_l1() const { return plan.info().family == Family::kDirect; }
-
   // Kernels that overlap could together take more SMs than a limit allows.
-  [[nodiscard]] bool overlaps() const { return device.is_hopper() && !limited(); }
+  [[nodiscard]] bool overlaps() const { return device.has(kDependentLaunch) && !limited(); }
 };
 
 // The operands as the product's kernel finds them: the caller's own, or copies in scratch.
 struct Operands {
   Operand weight, x;
   RawX raw;
-  InnerScales inner_scales;
+  InnerScaleParams inner_scales;
   const float* row_scales;
   const float* token_scales;
 };
 
+// Enqueues everything.
+void launch(const Call& call);
+
 // Enqueues the kernels that make the copies, if the plan has any.
 Operands stage_operands(const Call& call);
 
-// Describes the ring and its loaders, and encodes their tensor maps.
+// The parts that a family makes its kernel's parameters from. make_mainloop also encodes the producers' tensor maps.
+SchedulerParams make_scheduler(const Call& call);
+EpilogueParams make_epilogue(const Call& call, const Operands& operands);
 MainloopParams make_mainloop(const Call& call, const Operands& operands, Maps& maps);
 CUtensorMap make_out_map(const Call& call);
 
-// Enqueues everything.
-void launch(const Call& call);
+// Enqueues the plan's kernel with such parameters.
+void launch_product(const Call& call, const void* params);
 
 }  // namespace hotgemm

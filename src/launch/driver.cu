@@ -47,7 +47,7 @@ Device describe(int index) {
   if (device.dram_bytes_per_us <= 0) device.dram_bytes_per_us = 1e6;  // some integrated GPUs report no clock
   if (const Device* card = find_card(device.name)) device.tuning = card->tuning;
   device.clusters[1] = device.sms;
-  if (device.is_hopper()) {
+  if (device.has(kClusters)) {
     check(cudaFuncSetAttribute(occupancy_probe, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
           "counting clusters");
     for (int size = 2; size <= kMaxCluster; ++size)
@@ -98,7 +98,7 @@ const Device& current_device() {
 CUtensorMap tensor_map(const TensorLayout& layout) {
   CUtensorMap map;
   const CUresult status = encode_tensor_map(map, layout.type, layout.data, layout.sizes.data(), layout.pitches.data(),
-                                            layout.box.data(), layout.swizzle, layout.promotion);
+                                            layout.box.data(), layout.swizzle, layout.promotion, layout.rank());
   if (status != CUDA_SUCCESS) throw Error(HOTGEMM_RUNTIME_ERROR, concat("cuTensorMapEncodeTiled gave error ", status));
   return map;
 }

@@ -14,15 +14,17 @@ namespace hotgemm::driver {
 // The calling thread's device. Call it first: it also gives the thread a context, if it has none.
 const Device& current_device();
 
-// A three-dimensional tensor and the box that TMA moves, innermost dimension first.
+// A tensor and the box that TMA moves, innermost dimension first. A tensor of three dimensions leaves out the fourth.
 struct TensorLayout {
   CUtensorMapDataType type;
   const void* data;
-  std::array<uint64_t, 3> sizes;
-  std::array<uint64_t, 2> pitches;  // in bytes, of the two outer dimensions
-  std::array<uint32_t, 3> box;
+  std::array<uint64_t, 4> sizes;
+  std::array<uint64_t, 3> pitches;  // in bytes, of the outer dimensions
+  std::array<uint32_t, 4> box;
   CUtensorMapSwizzle swizzle;
   CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+
+  [[nodiscard]] unsigned rank() const { return sizes[3] != 0 ? 4 : 3; }
 };
 
 CUtensorMap tensor_map(const TensorLayout& layout);

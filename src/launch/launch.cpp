@@ -1,28 +1,27 @@
 #include <algorithm>
 
-#include "kernels/sizes.h"
-#include "launch/call.h"
+#include "families/family.h"
 #include "launch/kernels.h"
 
 namespace hotgemm {
-namespace {
 
-TileOrder make_tile_order(const Plan& plan) {
+SchedulerParams make_scheduler(const Call& call) {
+  const Plan& plan = call.plan;
   const int band = std::min(plan.band, plan.token_units);
-  return {plan.units,
-          plan.row_units,
-          plan.token_units / band,
-          Divisor(plan.row_units * plan.token_units),
-          Divisor(plan.row_units * band),
-          Divisor(band),
-          Divisor(std::max(plan.token_units % band, 1)),
-          Divisor(plan.share_x),
-          plan.share_weight,
-          plan.rows,
-          plan.info().tokens};
+  const Raster raster{plan.units,
+                      plan.row_units,
+                      plan.token_units / band,
+                      Divisor(plan.row_units * plan.token_units),
+                      Divisor(plan.row_units * band),
+                      Divisor(band),
+                      Divisor(std::max(plan.token_units % band, 1)),
+                      Divisor(plan.share_x),
+                      plan.share_weight,
+                      plan.rows,
+                      plan.info().tokens,
+                      call.shape.m};
+  return {Divisor(plan.cluster()), Divisor(plan.split), plan.steps(call.shape.k), plan.share(), raster};
 }
-
-static_assert(kRepeatRows == 1 << 7);
 
 EpilogueParams make_epilogue(const Call& call, const Operands& operands) {
   const hotgemm_problem& problem = call.problem;
@@ -31,6 +30,8 @@ EpilogueParams make_epilogue(const Call& call, const Operands& operands) {
                       (problem.batch == 1 || out.batch_stride % 2 == 0) &&
                       reinterpret_cast<uintptr_t>(out.data) % (uintptr_t{2} * bytes_of(out.dtype)) == 0;
   const bool accumulates = problem.beta != 0;
+  static_assert(kRepeatRows == 1 << 7);
+  const Rows rows{call.shape.n, call.shape.gated, static_cast<uint8_t>(call.plan.output == Output::kGated ? 7 : 0)};
   return {out,
           accumulates ? out : problem.residual,
           problem.bias,
@@ -38,64 +39,22 @@ EpilogueParams make_epilogue(const Call& call, const Operands& operands) {
           operands.token_scales,
           problem.alpha,
           accumulates ? problem.beta : 1,
-          {call.shape.n, call.shape.gated, static_cast<uint8_t>(call.plan.output == Output::kGated ? 7 : 0)},
-          call.shape.m,
-          problem.activation,
-          paired};
+          rows,
+          paired,
+          {problem.activation, problem.clamp.limit, problem.clamp.alpha, problem.clamp.offset}};
 }
 
-}  // namespace
-
-void launch(const Call& call) {
+void launch_product(const Call& call, const void* params) {
   const Plan& plan = call.plan;
-  const Operands operands = stage_operands(call);
-  const TileOrder order = make_tile_order(plan);
-  const EpilogueParams epilogue = make_epilogue(call, operands);
-  const bool quantized = is_quantized(call.shape.format);
-  const Family family = plan.info().family;
-  const auto run = [&](const driver::Kernel& kernel, const auto& params) {
-    const driver::Grid grid{
-        plan.blocks,    plan.threads, plan.cluster(), plan.shared_bytes, call.overlaps() && plan.in_order == 0,
-        call.roomy_l1()};
-    driver::launch(kernel, &params, grid, call.stream);
-  };
-
-  switch (family) {
-    case Family::kDirect: {
-      DirectParams params{operands.weight,         operands.x,           Divisor(plan.split),
-                          Divisor(plan.row_units), call.constant_weight, epilogue};
-      params.weight.row_bytes = int64_t{2} * call.shape.k;  // copies in scratch are padded, the caller's rows are not
-      return run(direct_kernel(plan.kernel), params);
-    }
-    case Family::kSwapped: {
-      SwappedParams params{Divisor(plan.cluster()),
-                           Divisor(plan.split),
-                           Divisor(plan.row_groups()),
-                           plan.rows,
-                           plan.k_partitions,
-                           plan.epilogue_warpgroups,
-                           plan.reduction_offset,
-                           order,
-                           {},
-                           operands.weight,
-                           operands.x,
-                           operands.raw,
-                           epilogue,
-                           {}};
-      params.mainloop = make_mainloop(call, operands, params.maps);
-      return run(quantized ? swapped_quantized_kernel(plan.kernel) : swapped_dense_kernel(plan.kernel), params);
-    }
-    case Family::kWide:
-    case Family::kUpright: {
-      PersistentParams params{Divisor(plan.cluster()), plan.output, plan.staged_pieces, order, {}, epilogue, {}, {}};
-      params.mainloop = make_mainloop(call, operands, params.maps);
-      if (plan.output != Output::kGeneral) params.out_map = make_out_map(call);
-      return run(quantized ? wide_quantized_kernel(plan.kernel) : wide_dense_kernel(plan.kernel), params);
-    }
-    case Family::kPortable:
-      return run(portable_kernel(plan.kernel), PortableParams{operands.weight, operands.x, call.shape.steps(),
-                                                              operands.inner_scales, order, epilogue});
-  }
+  const driver::Grid grid{plan.blocks,
+                          plan.threads,
+                          plan.cluster(),
+                          plan.shared_bytes,
+                          call.overlaps() && plan.in_order == 0,
+                          plan.info().host().needs_roomy_l1()};
+  driver::launch(product_kernel(plan.kernel), params, grid, call.stream);
 }
+
+void launch(const Call& call) { call.plan.info().host().launch(call, stage_operands(call)); }
 
 }  // namespace hotgemm

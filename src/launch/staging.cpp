@@ -1,8 +1,7 @@
 #include <algorithm>
 
+#include "families/family.h"
 #include "formats/packed_layout.h"
-#include "kernels/sizes.h"
-#include "launch/call.h"
 #include "launch/kernels.h"
 
 namespace hotgemm {
@@ -15,7 +14,7 @@ driver::Grid looping_grid(const Call& call, int units, int threads, int shared_b
           1,
           shared_bytes,
           call.overlaps(),
-          call.roomy_l1()};
+          call.plan.info().host().needs_roomy_l1()};
 }
 
 Operand in_place(const Matrix& matrix, const Shape& shape, bool batched, Layout layout) {
@@ -44,7 +43,7 @@ Operand relayout(const Call& call, const Matrix& from, int rows, bool batched, c
                               (batched ? call.shape.batch : 1) * row_tiles * k_tiles,
                               Divisor(row_tiles),
                               Divisor(k_tiles)};
-  driver::launch(relayout_kernel(call.shape.format), &params,
+  driver::launch(relayout_kernel(*call.shape.format), &params,
                  looping_grid(call, params.tiles, kRelayoutThreads, kRelayoutTile * (kRelayoutTile + 1) * 4),
                  call.stream);
   return in_scratch(call, to, rows, batched);
@@ -61,7 +60,7 @@ void prepare(const Call& call, const RawX& raw) {
                              static_cast<int>(scratch.x_scales.row_bytes / 4)};
   // The thread count fixes the order of the norm's sum, so it follows from K alone.
   const int threads = std::min(round_up(ceil_div(call.shape.k, 16), kWarpThreads), kPrepareMaxThreads);
-  driver::launch(prepare_kernel(geometry(call.shape.format).activations, call.shape.raw_x_regular ? raw.x.dtype : 0),
+  driver::launch(prepare_kernel(call.shape.format->x_quantization(), call.shape.raw_x_regular ? raw.x.dtype : 0),
                  &params, looping_grid(call, params.all_tokens, threads, kStatisticsBytes), call.stream);
 }
 
@@ -69,14 +68,15 @@ void prepare(const Call& call, const RawX& raw) {
 void find_packed_parts(const Call& call, Operands& operands) {
   const hotgemm_quantization& how = call.problem.quantization;
   const Shape& shape = call.shape;
-  const PackedLayout layout = packed_layout(shape.format, shape.n, shape.k, how.group_size, how.reordered != 0);
+  const PackedLayout layout = packed_layout(*shape.format, shape.n, shape.k, how);
   const auto* packed = static_cast<const uint8_t*>(call.problem.weight.data);
   const Region& x_scales = call.plan.scratch.x_scales;
   operands.weight = {packed, 0, layout.row_bytes, 0, layout.row_bytes, true};
-  operands.row_scales = reinterpret_cast<const float*>(packed + layout.scales_offset);
+  operands.row_scales = reinterpret_cast<const float*>(packed + layout.row_scales_offset);
   operands.token_scales = reinterpret_cast<const float*>(call.scratch + x_scales.offset);
-  operands.inner_scales = {operands.row_scales, operands.token_scales, static_cast<int>(layout.scale_pitch),
-                           static_cast<int>(x_scales.row_bytes / 4), shape.groups_per_step};
+  operands.inner_scales = {reinterpret_cast<const uint32_t*>(packed + layout.entries_offset), operands.token_scales,
+                           static_cast<int>(layout.entry_pitch), static_cast<int>(x_scales.row_bytes / 4),
+                           shape.entries_per_step};
   if (how.reordered != 0) operands.raw.order = reinterpret_cast<const int*>(packed + layout.order_offset);
 }
 
@@ -87,7 +87,7 @@ Operands stage_operands(const Call& call) {
   const Scratch& scratch = call.plan.scratch;
   Operands operands{};
   operands.raw = {call.problem.x, call.problem.norm_gain, nullptr, shape.k, call.problem.norm_epsilon};
-  if (is_quantized(shape.format)) {
+  if (shape.format->is_quantized()) {
     find_packed_parts(call, operands);
   } else if (scratch.relaid_weight) {
     operands.weight = relayout(call, call.problem.weight, shape.n, shape.weight_batched, scratch.relaid_weight);

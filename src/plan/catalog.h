@@ -1,100 +1,104 @@
-// The one list of compiled product kernels.
+// The one list of kernel families, and of the compiled product kernels.
 #pragma once
 
 #include <array>
 #include <initializer_list>
 #include <string>
-#include <string_view>
 
-#include "formats/format.h"
+#include "formats/all.h"
+#include "kernels/sm90/narrow.h"
 
 namespace hotgemm {
 
-enum class Family : uint8_t { kDirect, kSwapped, kWide, kUpright, kPortable };
+enum class Family : uint8_t { kDirect, kNarrow, kSwapped, kWide, kUpright, kPortable };
+
+// Each is defined in src/families/.
+class FamilyHost;
+const FamilyHost& direct_host();
+const FamilyHost& narrow_host();
+const FamilyHost& swapped_host();
+const FamilyHost& wide_host();
+const FamilyHost& upright_host();
+const FamilyHost& portable_host();
+
+inline const FamilyHost& host_of(Family family) {
+  static const std::array hosts{&direct_host(), &narrow_host(),  &swapped_host(),
+                                &wide_host(),   &upright_host(), &portable_host()};
+  return *hosts.at(static_cast<size_t>(family));
+}
 
 struct KernelInfo {
-  Family family;
-  Format format;
-  int rows;  // 0 for swapped, where the launch decides
-  int tokens;
-  int depth;  // direct only
+  Family family{};
+  const Format* format = kFormats.data();
+  int rows = 0;  // 0 where the launch decides
+  int tokens = 0;
+  int depth = 0;  // direct only
+  Geometry step = family == Family::kNarrow ? narrow_step(*format) : format->step();
 
   [[nodiscard]] constexpr bool persistent() const { return family == Family::kWide || family == Family::kUpright; }
-  [[nodiscard]] constexpr bool has_ring() const { return family == Family::kSwapped || persistent(); }
+  [[nodiscard]] const FamilyHost& host() const { return host_of(family); }
 };
 
 namespace detail {
 
+// A format's kernels follow from its description, so a new format needs no entry here.
 template <class Add>
-constexpr void list_kernels(Add add) {
-  const auto direct = [&](Format format, int rows, int tokens) {
-    for (const int depth : {1, 2}) add({Family::kDirect, format, rows, tokens, depth});
+constexpr void list_kernels(const Format& format, Add add) {
+  const auto list = [&](Family family, int rows, std::initializer_list<int> widths) {
+    for (const int tokens : widths) add(KernelInfo{family, &format, rows, tokens});
   };
-  const auto swapped = [&](Format format, std::initializer_list<int> widths) {
-    for (const int tokens : widths) add({Family::kSwapped, format, 0, tokens, 0});
-  };
-  const auto wide = [&](Format format, int rows, std::initializer_list<int> widths) {
-    for (const int tokens : widths) add({Family::kWide, format, rows, tokens, 0});
-  };
-  const auto upright = [&](Format format, int rows, int tokens) { add({Family::kUpright, format, rows, tokens, 0}); };
-  const auto portable = [&](Format format) {
-    add({Family::kPortable, format, 128, 128, 0});
-    add({Family::kPortable, format, 32, 16, 0});
-  };
-
-  for (const Format format : {Format::kF16, Format::kBf16}) {
-    direct(format, 16, 8);
-    direct(format, 16, 16);
-    direct(format, 32, 8);
-    swapped(format, {8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 144, 160, 176, 192, 224, 256});
-    wide(format, 128, {104, 128, 136, 144, 152, 160, 168, 176, 184, 192, 200, 208, 216, 232, 248, 256});
-    wide(format, 256, {112, 128, 144, 160});
-    for (const int rows : {64, 72, 80, 88, 96, 112, 128, 144, 160, 176, 192, 224, 256}) upright(format, rows, 128);
-    portable(format);
-  }
-
-  swapped(Format::kTf32, {8, 32, 64, 128});
-  wide(Format::kTf32, 128, {128, 256});
-  portable(Format::kTf32);
-
-  swapped(Format::kF32, {8, 32, 64});
-  wide(Format::kF32, 128, {128});
-  add({Family::kPortable, Format::kF32, 64, 64, 0});
-
-  for (const Format format :
-       {Format::kInt4F16, Format::kInt4Bf16, Format::kTernary, Format::kInt8, Format::kFp8, Format::kFp8Block}) {
-    swapped(format, {8, 16, 24, 32, 48, 64, 96, 128});
-    wide(format, 128, {128});
-    if (format != Format::kFp8Block) {  // whose prefill is upright, unless the epilogue is general
-      wide(format, 128, {format == Format::kInt8 ? 256 : (is_promoted(format) ? 160 : 192)});
-      wide(format, 256, {96});
+  if (format.is_16_bit()) {
+    for (const auto& [rows, tokens] : {std::pair{16, 8}, {16, 16}, {32, 8}}) {
+      for (const int depth : {1, 2}) add(KernelInfo{Family::kDirect, &format, rows, tokens, depth});
     }
-    wide(format, 256, {128});
-    portable(format);
+    list(Family::kSwapped, 0, {8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128});
+    list(Family::kSwapped, 0, {144, 160, 176, 192, 224, 256});
+    list(Family::kWide, 128, {104, 128, 136, 144, 152, 160, 168, 176, 184, 192, 200, 208, 216, 232, 248, 256});
+    list(Family::kWide, 256, {112, 128, 144, 160});
+    for (const int rows : {64, 72, 80, 88, 96, 112, 128, 144, 160, 176, 192, 224, 256})
+      list(Family::kUpright, rows, {128});
+  } else if (format.is_quantized()) {
+    list(format.is_dequantized() ? Family::kNarrow : Family::kSwapped, 0, {8, 16, 24});
+    list(Family::kSwapped, 0, {32, 48, 64, 96, 128});
+    list(Family::kWide, 128, {128});
+    if (format.has_blocks()) {  // whose prefill is upright, unless the epilogue is general
+      list(Family::kUpright, 128, {128, 256});
+    } else {
+      list(Family::kWide, 128, {format.is_promoted() ? 160 : (format.is_dequantized() ? 192 : 256)});
+      list(Family::kWide, 256, {96});
+    }
+    list(Family::kWide, 256, {128});
+  } else if (format.x == XType::kTf32) {
+    list(Family::kSwapped, 0, {8, 32, 64, 128});
+    list(Family::kWide, 128, {128, 256});
+  } else {
+    list(Family::kSwapped, 0, {8, 32, 64});
+    list(Family::kWide, 128, {128});
+    return list(Family::kPortable, 64, {64});
   }
-  for (const int tokens : {128, 256}) upright(Format::kFp8Block, 128, tokens);
+  list(Family::kPortable, 128, {128});
+  list(Family::kPortable, 32, {16});
 }
 
-constexpr size_t count_kernels() {
+template <class Add>
+constexpr size_t list_all_kernels(Add add) {
   size_t count = 0;
-  list_kernels([&](const KernelInfo&) { ++count; });
+  for (const Format& format : kFormats) list_kernels(format, [&](const KernelInfo& kernel) { add(count++, kernel); });
   return count;
 }
 
+constexpr size_t kKernels = list_all_kernels([](size_t, const KernelInfo&) {});
+
 constexpr auto make_catalog() {
-  std::array<KernelInfo, count_kernels()> catalog{};
-  size_t next = 0;
-  list_kernels([&](const KernelInfo& kernel) { catalog[next++] = kernel; });
+  std::array<KernelInfo, kKernels> catalog{};
+  list_all_kernels([&](size_t index, const KernelInfo& kernel) { catalog[index] = kernel; });
   return catalog;
 }
 
 }  // namespace detail
 
-// Within a family, format and row count, widths ascend.
+// Within a format, family and row count, widths ascend.
 inline constexpr auto kCatalog = detail::make_catalog();
-
-std::string_view name_of(Family family);
-std::string_view name_of(Format format);
 
 // Such as "wide_bf16_128x256".
 std::string name_of(const KernelInfo& kernel);

@@ -16,24 +16,19 @@ struct Choice {
   int k_partitions = 1;         // warps (direct) or warpgroups (swapped) that divide a block's K
   int share_x = 1;              // blocks on neighbouring rows that multicast x
   int share_weight = 1;         // blocks on neighbouring tokens that multicast the weight
-  int epilogue_warpgroups = 1;  // swapped: warpgroups that share the epilogue of 64 rows
-  int reduction_buffer = 0;     // swapped: partial sums have room of their own, which spares a cluster barrier
-  int fused_prologue =
-      0;  // narrow: each block norms or quantizes the one token of x for itself, and keeps it beside the ring
+  int epilogue_warpgroups = 1;  // swapped: that share the epilogue of 64 rows
+  int reduction_buffer = 0;     // swapped: partial sums have room beside the ring, which spares a cluster barrier
+  int fused_prologue = 0;       // narrow: each block norms or quantizes the one token of x for itself
   int stages = 0;
-  int band = 1;       // see tile_order.h
+  int band = 1;       // see kernels/scheduler/params.h
   int read_once = 0;  // which operands leave L2 first: 1 for the weight, plus 2 for x
   // Start only when the previous kernel has ended. Neighbouring blocks then land in one GPC, which merges their reads.
   int in_order = 0;
-  int gather = 0;  // portable: read an operand where it is, however it lies, rather than pack it
+  int gather = 0;  // portable: read an operand where it is, however it lies, rather than from a copy
 
   [[nodiscard]] const KernelInfo& info() const { return kCatalog[kernel]; }
-  [[nodiscard]] bool narrow() const {
-    return info().family == Family::kSwapped && is_narrow(info().format, info().tokens);
-  }
-  [[nodiscard]] Geometry step() const {
-    return narrow() ? ring_geometry(info().format, info().tokens) : geometry(info().format);
-  }
+  [[nodiscard]] bool narrow() const { return info().family == Family::kNarrow; }
+  [[nodiscard]] const Geometry& step() const { return info().step; }
   [[nodiscard]] int steps(int k) const { return ceil_div(k, step().step_k); }
   [[nodiscard]] int row_groups() const { return ceil_div(rows, kGroupRows); }
   [[nodiscard]] int share() const { return share_x * share_weight; }

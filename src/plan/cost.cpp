@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "families/family.h"
+
 namespace hotgemm {
 namespace {
 
@@ -63,8 +65,8 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
       ratio(plan.share_weight), flag(plan.share() > 1), ratio(plan.k_partitions), ratio(1.0 * plan.epilogue_warpgroups / plan.k_partitions),
       flag(plan.reduction_buffer != 0), flag((plan.read_once & 1) != 0), flag((plan.read_once & 2) != 0),
       flag(kernel.family == Family::kDirect), flag(kernel.persistent()), flag(shape.prepared),
-      flag(is_int4(shape.format)), flag(is_dequantized(shape.format)), flag(is_promoted(shape.format)),
-      flag(shape.format == Format::kFp8Block && kernel.family != Family::kUpright),
+      flag(shape.format->has_groups()), flag(shape.format->is_dequantized()), flag(shape.format->is_promoted()),
+      flag(shape.format->has_blocks() && kernel.family != Family::kUpright),
       flag(shape.output != Output::kPlain), flag(kernel.family == Family::kSwapped && plan.rows % kGroupRows != 0),
       flag(kernel.family == Family::kUpright), flag(plan.fused_prologue != 0), flag(plan.in_order != 0),
       ratio(1.0 * shape.m / shape.n) / 2, ratio(e.steps / 32),
@@ -73,12 +75,12 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
   // clang-format on
 }
 
-double predicted_microseconds(const Plan& plan, const Shape& shape, const Device& device) {
+void set_price(Plan& plan, const Shape& shape, const Device& device) {
   const Estimate e = estimate(plan, shape, device);
-  // The portable family has few plans to choose among, and mostly runs on cards that the fit has not seen.
-  if (plan.info().family == Family::kPortable) return e.staging + 1.2 * e.product();
-  const double typical = correction(features_of(plan, shape, e)) * e.product();
-  return e.staging + typical + merging_risk(e, typical);
+  const double typical = (e.fitted ? correction(features_of(plan, shape, e)) : 1.2) * e.product();
+  plan.predicted_us = e.staging + typical;
+  plan.premium_us =
+      plan.info().host().premium_in_a_layer(plan, shape, device) + (e.fitted ? merging_risk(e, typical) : 0);
 }
 
 }  // namespace hotgemm

@@ -11,7 +11,8 @@ constexpr size_t kFeatures = 52;
 // problem, so that it has to learn how plans behave and cannot learn shapes by heart.
 std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, const Estimate& estimate);
 
-// The geometric mean of a lone call on a cold L2 and a call in a chain.
-double predicted_microseconds(const Plan& plan, const Shape& shape, const Device& device);
+// Fills in the plan's prediction and premium. It predicts the geometric mean of a lone call on a cold L2 and a call in
+// a chain.
+void set_price(Plan& plan, const Shape& shape, const Device& device);
 
 }  // namespace hotgemm

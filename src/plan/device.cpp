@@ -45,11 +45,11 @@ const std::vector<Device>& known_cards() {
   constexpr Clusters kOf114{0, 114, 57, 36, 28, 21, 15, 14, 14}, kOf78{0, 78, 39, 25, 18, 14, 11, 7, 7};
   // A variant comes after its model.
   static const std::vector<Device> cards{
-      {"H100", 90, 132, kHopperSharedBytes, 3.35e6, kOf132},
+      {"H100", 90, 132, kHopperSharedBytes, 3.35e6, kOf132, {1, true}},
       {"H100 PCIe", 90, 114, kHopperSharedBytes, 2.0e6, kOf114},
       {"H100 NVL", 90, 132, kHopperSharedBytes, 3.9e6, kOf132},
       {"H200", 90, 132, kHopperSharedBytes, 4.8e6, kOf132},
-      {"H800", 90, 132, kHopperSharedBytes, 3.35e6, kOf132},
+      {"H800", 90, 132, kHopperSharedBytes, 3.35e6, kOf132, {1, true}},
       {"H800 PCIe", 90, 114, kHopperSharedBytes, 2.0e6, kOf114},
       {"H800 NVL", 90, 132, kHopperSharedBytes, 3.9e6, kOf132},
       {"H20", 90, 78, kHopperSharedBytes, 4.0e6, kOf78, {0.25}},

@@ -2,17 +2,32 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 namespace hotgemm {
 
 constexpr int kMaxCluster = 8;
 
+// What a kernel may use. It must be in the hardware, and in the code that was compiled for it.
+enum Capability : uint8_t { kTma = 1, kClusters = 2, kDependentLaunch = 4, kWgmma = 8 };
+
+// Those of the hardware, for a compute capability such as 90.
+constexpr unsigned hardware_capabilities(int sm) {
+  return (sm >= 90 ? kTma | kClusters | kDependentLaunch : 0) | (sm == 90 ? kWgmma : 0);
+}
+
+// Those of the library's code there. Only the code for sm_90a uses any: see <hotgemm/ptx/target.cuh>.
+constexpr unsigned compiled_capabilities(int sm) { return sm == 90 ? hardware_capabilities(sm) : 0; }
+
 // What sets a model of card apart, and CUDA does not report. It is known by the card's name.
 struct Tuning {
   double tensor_rate = 1;  // of one SM in one clock, over an H100's
+  // Whether whole layers were measured to gain from small direct blocks on a long gated stream. An H200's lose by them.
+  bool favours_direct_streams = false;
 };
 
 struct Device {
@@ -24,8 +39,15 @@ struct Device {
   // How many clusters of each size run at once, at one block an SM. A cluster stays inside one GPC, which strands SMs.
   std::array<int, kMaxCluster + 1> clusters{};
   Tuning tuning{};
+  unsigned usable = hardware_capabilities(capability) & compiled_capabilities(capability);
 
-  [[nodiscard]] bool is_hopper() const { return capability == 90; }
+  [[nodiscard]] bool has(unsigned capabilities) const { return (usable & capabilities) == capabilities; }
+
+  // All that a plan may depend on.
+  [[nodiscard]] auto key() const {
+    return std::tuple(capability, usable, sms, shared_bytes, dram_bytes_per_us, clusters, tuning.tensor_rate,
+                      tuning.favours_direct_streams);
+  }
 };
 
 // The cards that can be planned for by name, with no GPU at hand.

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "families/family.h"
+
 namespace hotgemm {
 namespace {
 
@@ -19,10 +21,6 @@ constexpr double kShortestWgmma = 32;  // clocks
 constexpr double kPoweredTensorClocks = 1650;  // on every SM
 constexpr double kPoweredL2Bytes = 6e7;
 constexpr double kPoweredDramBytes = 1.05e7;
-
-bool uses_wgmma(const KernelInfo& kernel) {
-  return kernel.persistent() || (kernel.family == Family::kSwapped && !is_narrow(kernel.format, kernel.tokens));
-}
 
 // As compiled, since no formula foresees them, and eight more can cost an SM a block.
 int registers_of(const Choice& choice) {
@@ -40,38 +38,14 @@ int registers_of(const Choice& choice) {
   return by_kernel.at(choice.kernel);
 }
 
-// A scheduler has 512 registers for each lane, and a block takes 1 KB of shared memory beyond its own.
+// A warp scheduler has 512 registers for each lane, and a block takes 1 KB of shared memory beyond its own.
 int resident_blocks(const Plan& plan, const Device& device) {
   const int warps = 4 * std::min(512 / registers_of(plan), 16);
   const int by_memory = (device.shared_bytes + 1024) / (plan.shared_bytes + 1024);
   return std::max(std::min(warps / (plan.threads / kWarpThreads), by_memory), 1);
 }
 
-// The clocks that an SM's tensor cores, or the decoding that feeds them, need for one step of 64 rows.
-double clocks_per_group(const KernelInfo& kernel) {
-  const double mmas = 4 * (kernel.format == Format::kF32 ? 6 : geometry(kernel.format).x_slabs);
-  const double decoding = is_int4(kernel.format) ? 150 : (is_dequantized(kernel.format) ? 80 : 0);
-  if (uses_wgmma(kernel)) return mmas * std::max(kernel.tokens / 2.0, kShortestWgmma) + 0.2 * decoding;
-  const bool widened = kernel.format == Format::kFp8 || kernel.format == Format::kFp8Block;
-  const double clocks = decoding + mmas * kernel.tokens * (widened ? 2.2 : 0.9);
-  return kernel.family == Family::kSwapped ? 2 * clocks : clocks;  // see ring_geometry
-}
-
-// The clocks that pass for one warpgroup between a step's last multiplication and the next step's first.
-double pause_between_steps(const KernelInfo& kernel) {
-  if (is_dequantized(kernel.format)) return 250;
-  if (!is_promoted(kernel.format)) return 40;
-  if (kernel.family == Family::kUpright) return 150 + kernel.rows;
-  return 150 + kernel.tokens * (kernel.format == Format::kFp8Block ? 1.5 : 1);
-}
-
-double steps_in_flight(const Plan& plan) {
-  const KernelInfo& kernel = plan.info();
-  if (kernel.family == Family::kDirect) return plan.k_partitions * kernel.depth;
-  if (kernel.family != Family::kPortable) return plan.stages - 0.75 * plan.k_partitions;
-  const PortableShape layout = portable_shape(kernel.format, plan.rows, kernel.tokens);
-  return (layout.stages - 1) * layout.k_partitions;
-}
+int mmas_in_a_step(const Format& format) { return 4 * (format.terms() > 1 ? 6 : format.step().x_slabs); }
 
 // A GPC merges its SMs' simultaneous requests for one line. Without clusters, neighbouring blocks tend to share a GPC.
 double unmerged_share(const Plan& plan) {
@@ -93,26 +67,32 @@ double distinct_in_a_gpc(const Plan& plan, double weight_bytes, double x_bytes) 
   return std::min(distinct / (units * plan.share() * (weight_bytes + x_bytes)), 1.0);
 }
 
-// A wide tile's general epilogue goes in rounds, and a round in batches that take as long however full they are.
-double epilogue_padding(const KernelInfo& kernel) {
-  if (kernel.family != Family::kWide) return 1;
-  const int batch = wide_batch(kernel.rows, kernel.tokens);
-  if (batch == 1) return 1.6;  // nothing hides one patch's latency
-  const int fragments = kernel.tokens / 8;
-  const int round = staging_bytes(kernel.format, kernel.rows, kernel.tokens) / kPatchBytes;
-  const int padded = fragments / round * round_up(round, batch) + round_up(fragments % round, batch);
-  return 1.0 * padded / fragments;
-}
-
-double tail_of_a_tile(const Plan& plan, const Shape& shape) {
+double tail_of_a_tile(const Plan& plan, const Shape& shape, const Pace& pace) {
   const double outputs = 1.0 * plan.rows * std::min(plan.info().tokens, round_up(shape.m, 8));
   if (plan.output != Output::kGeneral) return outputs * (plan.output == Output::kPlain ? 2e-5 : 5e-5);
-  const double per_output = (shape.output == Output::kPlain ? 1.5e-4 : 2.5e-4) * epilogue_padding(plan.info());
+  const double per_output = (shape.output == Output::kPlain ? 1.5e-4 : 2.5e-4) * pace.epilogue_padding;
   const double reducing = plan.split * plan.k_partitions > 1 ? 0.3 + outputs * plan.k_partitions * 7e-5 : 0;
   return reducing + outputs * per_output / plan.split / std::sqrt(plan.epilogue_warpgroups);
 }
 
 }  // namespace
+
+double wgmma_clocks(const KernelInfo& kernel) {
+  const Format& format = *kernel.format;
+  return mmas_in_a_step(format) * std::max(kernel.tokens / 2.0, kShortestWgmma) + 0.2 * format.weight.dequantize_clocks;
+}
+
+// fp8 is widened to fp16 there.
+double mma_sync_clocks(const KernelInfo& kernel) {
+  const Format& format = *kernel.format;
+  return format.weight.dequantize_clocks + 1.0 * mmas_in_a_step(format) * kernel.tokens * (format.is_fp8() ? 2.2 : 0.9);
+}
+
+double pause_between_steps(const KernelInfo& kernel) {
+  if (kernel.format->is_dequantized()) return 250;
+  if (!kernel.format->is_promoted()) return 40;
+  return 150 + kernel.tokens * (kernel.format->has_blocks() ? 1.5 : 1);
+}
 
 double Estimate::product() const {
   double sum = 0;  // a soft maximum, since limits that come close do not overlap perfectly
@@ -133,17 +113,18 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   const Geometry step = plan.step();
   const int steps = plan.steps(shape.k);
   const double tiles = 1.0 * plan.units * plan.cluster();
-  Estimate e;
+  const Pace pace = kernel.host().pace(plan, shape);
+  Estimate e{pace.fitted};
   e.resident = resident_blocks(plan, device);
   // Large clusters strand SMs. Where an SM takes several blocks, they strand no more than clusters of three do.
   const auto reached = [&](int cluster) { return device.clusters.at(cluster) * cluster; };
   e.sms = std::min(usable_sms(shape, device), std::max(reached(plan.cluster()), e.resident > 1 ? reached(3) : 0));
   e.load = std::ceil(tiles / e.sms);
   e.steps = std::ceil(1.0 * steps / plan.split);
-  e.in_flight = steps_in_flight(plan);
+  e.in_flight = pace.steps_in_flight;
 
   const double waves = std::ceil(e.load / e.resident);
-  const double groups = kernel.family == Family::kSwapped ? plan.row_groups() : 1.0 * plan.rows / kGroupRows;
+  const double groups = pace.groups;
   const double weight = 1.0 * std::min(plan.rows, shape.n) * step.weight_bytes();
   const double x = 1.0 * std::min(kernel.tokens, shape.m) * step.x_bytes();
   const double all_weights = 1.0 * shape.n * step.weight_bytes() * (shape.weight_batched ? shape.batch : 1);
@@ -160,24 +141,18 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   e.distinct = distinct_in_a_gpc(plan, weight, x);
   if (e.load == 1 && merges_unreliably(plan)) e.unmerged = requested_bytes / kL2BytesPerUs;
   e.limits[kTensorCores] =
-      e.load * e.steps * (groups * clocks_per_group(kernel) / device.tuning.tensor_rate + gathering) / kClocksPerUs;
+      e.load * e.steps * (groups * pace.clocks_per_group / device.tuning.tensor_rate + gathering) / kClocksPerUs;
   e.limits[kIntake] = e.load * e.steps * (weight + x) / kIntakeBytesPerClock / kClocksPerUs;
   e.limits[kL2] = l2_bytes / kL2BytesPerUs;
   e.limits[kDram] = dram_bytes / dram_rate;
   e.limits[kLatency] = waves * e.steps / e.in_flight * kLoadLatencyUs;
-  if (kernel.family != Family::kPortable) {
-    const double shares = kernel.persistent() ? groups / kPersistentGroups : 1;
-    const double rounds = kernel.family == Family::kUpright ? 1.0 * kernel.tokens / kRepeatRows : shares;
-    const double clocks = shares * clocks_per_group(kernel) + rounds * pause_between_steps(kernel);
-    e.limits[kOneWarpgroup] = waves * e.steps / plan.k_partitions * clocks / kClocksPerUs;
-  }
+  e.limits[kOneWarpgroup] = waves * e.steps / plan.k_partitions * pace.warpgroup_clocks / kClocksPerUs;
   // Rows and tokens past the edge are zeros or stand still, and take less than real ones.
   const double real_share =
       1.0 * shape.batch * shape.m * shape.n * plan.split / (tiles * groups * kGroupRows * kernel.tokens);
-  const double tensor_clocks =
-      tiles * e.steps * groups * clocks_per_group(kernel) * (0.3 + 0.7 * real_share) / device.sms;
+  const double tensor_clocks = tiles * e.steps * groups * pace.clocks_per_group * (0.3 + 0.7 * real_share) / device.sms;
   e.limits[kPower] = tensor_clocks / kPoweredTensorClocks + l2_bytes / kPoweredL2Bytes + dram_bytes / kPoweredDramBytes;
-  e.tail = waves * tail_of_a_tile(plan, shape) + (kernel.family == Family::kPortable ? 1.5 : 0);
+  e.tail = waves * tail_of_a_tile(plan, shape, pace) + pace.tail_us;
   if (plan.share() > 1) e.tail += 0.2 * std::log2(plan.cluster());  // its blocks wait for each other at both ends
   if (plan.in_order != 0) e.tail += 0.7;
   if (plan.fused_prologue != 0) e.tail += waves * (0.3 + 0.015 * shape.k / plan.threads);

@@ -9,7 +9,28 @@ namespace hotgemm {
 
 enum Limit : uint8_t { kTensorCores, kIntake, kL2, kDram, kLatency, kOneWarpgroup, kPower, kLimits };
 
+// How a family goes through its steps.
+struct Pace {
+  double groups;                // of 64 rows, in a tile
+  double clocks_per_group;      // that an SM needs for one step of one group
+  double steps_in_flight;       // whose loads are under way
+  double warpgroup_clocks = 0;  // that one warpgroup needs for a step, however idle the SM
+  double epilogue_padding = 1;  // the generic epilogue's time, over what its results alone would take
+  double tail_us = 0;
+  bool fitted = true;  // whether the correction has seen this family
+};
+
+// The clocks that an SM's tensor cores, and the dequantizing that feeds them, need for a format's step of 64 rows.
+double wgmma_clocks(const KernelInfo& kernel);
+double mma_sync_clocks(const KernelInfo& kernel);
+
+// The clocks that pass for one warpgroup between a step's last multiplication and the next step's first.
+double pause_between_steps(const KernelInfo& kernel);
+
+inline double steps_in_a_ring(const Plan& plan) { return plan.stages - 0.75 * plan.k_partitions; }
+
 struct Estimate {
+  bool fitted = true;
   int sms = 0;           // that the plan's clusters can reach
   int resident = 0;      // blocks that fit on an SM
   double load = 0;       // tiles on the busiest SM

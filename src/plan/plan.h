@@ -19,6 +19,12 @@ struct Region {
 struct Scratch {
   Region prepared_x, x_scales, relaid_x, relaid_weight;
   int64_t bytes = 0;
+
+  Region take(int64_t rows, int64_t row_bytes) {
+    const Region region{bytes, row_bytes, rows * row_bytes};
+    bytes += round_up(region.bytes, 256);
+    return region;
+  }
 };
 
 struct Plan : Choice {
@@ -26,10 +32,13 @@ struct Plan : Choice {
   int row_units = 0, token_units = 0, units = 0;
   int blocks = 0, threads = 0, shared_bytes = 0;
   int step_bytes = 0, reduction_offset = 0, fused_x_offset = 0;
-  Output output = Output::kGeneral;  // wide and upright: the way out
+  Output output = Output::kGeneral;  // the kind that the kernel's epilogue is told
   int staged_pieces = 0;             // upright
   Scratch scratch;
   double predicted_us = 0;
+  double premium_us = 0;  // for what the prediction cannot see, such as the rest of a layer; it may be negative
+
+  [[nodiscard]] double price() const { return predicted_us + premium_us; }
 };
 
 Plan complete(const Choice& choice, const Shape& shape, const Device& device);
@@ -37,21 +46,15 @@ Plan complete(const Choice& choice, const Shape& shape, const Device& device);
 // A stage of a ring holds the weight's part of a step, then x's, then any inner scales.
 struct StepLayout {
   int x_offset, scales_offset;
-  int groups;  // of int4's scales, or 0 for one group a row
+  int entries;  // of a row's scales, or 0 for one entry a row
+  int tokens;
   int bytes;
 };
 
 StepLayout step_layout(const Choice& choice, const Shape& shape);
-int reduction_bytes(const Choice& choice);
 
-bool may_fuse_prologue(const Choice& choice, const Shape& shape);
-int64_t fused_x_bytes(const Choice& choice, const Shape& shape);
-
-// A swapped tile's rows are a multiple of this.
-int row_granule(const Shape& shape);
-
-// Whether the families that use TMA can take this shape at all.
-bool suits_hopper_kernels(const Shape& shape, const Device& device);
+// Whether the families that use TMA and wgmma can take this shape at all.
+bool suits_wgmma_families(const Shape& shape, const Device& device);
 
 int usable_sms(const Shape& shape, const Device& device);
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "plan/candidates.h"
 #include "plan/cost.h"
 #include "plan/error.h"
+#include "plan/search.h"
 
 namespace hotgemm {
 namespace {
@@ -20,11 +20,11 @@ std::vector<Plan> priced_candidates(const Shape& shape, const Device& device) {
   std::vector<Plan> plans = candidates(shape, device);
   require(!plans.empty(), "a batch of ", shape.batch, " products of ", shape.m, " by ", shape.n,
           " has more tiles than one launch can take");
-  for (Plan& plan : plans) plan.predicted_us = predicted_microseconds(plan, shape, device);
+  for (Plan& plan : plans) set_price(plan, shape, device);
   return plans;
 }
 
-bool cheaper(const Plan& a, const Plan& b) { return a.predicted_us < b.predicted_us; }
+bool cheaper(const Plan& a, const Plan& b) { return a.price() < b.price(); }
 
 }  // namespace
 
@@ -43,7 +43,7 @@ Plan named_plan(std::string_view text, const Shape& shape, const Device& device)
   require_supported(device);
   Plan plan = complete(choice_from_text(text), shape, device);
   if (plan.flaw != nullptr) require(false, "plan \"", text, "\" cannot run this problem: ", plan.flaw);
-  plan.predicted_us = predicted_microseconds(plan, shape, device);
+  set_price(plan, shape, device);
   return plan;
 }
 

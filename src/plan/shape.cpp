@@ -6,14 +6,6 @@
 namespace hotgemm {
 namespace {
 
-Format format_of(const hotgemm_problem& problem, const hotgemm_options& options) {
-  if (problem.quantization.format != HOTGEMM_DENSE) {
-    return quantized_format(problem.quantization.format, problem.x.dtype);
-  }
-  if (problem.x.dtype == HOTGEMM_F32) return options.allow_tf32 != 0 ? Format::kTf32 : Format::kF32;
-  return problem.x.dtype == HOTGEMM_F16 ? Format::kF16 : Format::kBf16;
-}
-
 bool is_raw_x_regular(const hotgemm_problem& p) {
   const Matrix& gain = p.norm_gain;
   const bool regular_gain =
@@ -39,6 +31,12 @@ Output output_of(const hotgemm_problem& p) {
 
 }  // namespace
 
+const Format& format_of(const hotgemm_problem& problem, const hotgemm_options& options) {
+  const XType fp32 = options.allow_tf32 != 0 ? XType::kTf32 : XType::kF32;
+  const XType narrow = problem.x.dtype == HOTGEMM_F16 ? XType::kF16 : XType::kBf16;
+  return *find_format(problem.quantization.format, problem.x.dtype == HOTGEMM_F32 ? fp32 : narrow);
+}
+
 Layout layout_of(const hotgemm_matrix& matrix, int64_t batch, int64_t rows, int64_t columns) {
   constexpr int64_t kMaxPitch = int64_t{1} << 36;
   const auto aligned = [&](int64_t stride) { return stride < kMaxPitch && stride * bytes_of(matrix.dtype) % 16 == 0; };
@@ -55,15 +53,15 @@ Layout layout_of(const hotgemm_matrix& matrix, int64_t batch, int64_t rows, int6
 
 Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options) {
   Shape shape;
-  shape.format = format_of(problem, options);
+  shape.format = &format_of(problem, options);
   shape.batch = static_cast<int>(problem.batch);
   shape.m = static_cast<int>(problem.m);
   shape.n = static_cast<int>(problem.n);
   shape.k = static_cast<int>(problem.k);
-  shape.prepared = geometry(shape.format).activations != Activations::kUnchanged || problem.norm_gain.data != nullptr ||
-                   problem.quantization.reordered != 0;
+  shape.prepared =
+      shape.format->quantizes_x() || problem.norm_gain.data != nullptr || problem.quantization.reordered != 0;
   shape.raw_x_regular = shape.prepared && is_raw_x_regular(problem);
-  if (!is_quantized(shape.format)) {
+  if (!shape.format->is_quantized()) {
     shape.weight_layout = layout_of(problem.weight, problem.batch, problem.n, problem.k);
     shape.weight_batched = problem.batch > 1 && problem.weight.batch_stride != 0;
   }
@@ -71,9 +69,7 @@ Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options) {
   shape.x_batched = problem.batch > 1 && problem.x.batch_stride != 0;
   shape.gated = is_gated(problem.activation);
   shape.output = output_of(problem);
-  if (problem.quantization.group_size != 0) {
-    shape.groups_per_step = geometry(shape.format).step_k / problem.quantization.group_size;
-  }
+  shape.entries_per_step = entries_per_step(*shape.format, problem.quantization.group_size);
   shape.sm_limit = options.sm_limit;
   shape.portable = options.portable != 0;
   shape.batch_invariant = options.batch_invariant != 0;

@@ -5,7 +5,8 @@
 
 #include <tuple>
 
-#include "kernels/sizes.h"
+#include "formats/all.h"
+#include "kernels/params.h"
 
 namespace hotgemm {
 
@@ -13,7 +14,7 @@ namespace hotgemm {
 enum class Layout : uint8_t { kKMajor, kMnMajor, kIrregular };
 
 struct Shape {
-  Format format = Format::kF16;
+  const Format* format = format_of<F16>();
   int batch = 1, m = 0, n = 0, k = 0;
   Layout weight_layout = Layout::kKMajor, x_layout = Layout::kKMajor;
   bool weight_batched = false, x_batched = false;
@@ -21,20 +22,23 @@ struct Shape {
   bool raw_x_regular = false;  // and both it and its gain can be read as they lie, in runs of 16 bytes
   bool gated = false;
   Output output = Output::kPlain;
-  int groups_per_step = 0;  // of int4's scales
+  int entries_per_step = 0;  // of a row's scales: see formats/packed_layout.h
 
   int sm_limit = 0;
   bool portable = false, batch_invariant = false;
 
   [[nodiscard]] bool empty() const { return batch == 0 || m == 0 || n == 0; }
-  [[nodiscard]] int steps() const { return ceil_div(k, geometry(format).step_k); }
+  [[nodiscard]] int steps() const { return ceil_div(k, format->step().step_k); }
 
   [[nodiscard]] auto fields() const {
     return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, raw_x_regular,
-                    gated, output, groups_per_step, sm_limit, portable, batch_invariant);
+                    gated, output, entries_per_step, sm_limit, portable, batch_invariant);
   }
   bool operator<(const Shape& other) const { return fields() < other.fields(); }
 };
+
+// The problem must have been checked.
+const Format& format_of(const hotgemm_problem& problem, const hotgemm_options& options);
 
 Layout layout_of(const hotgemm_matrix& matrix, int64_t batch, int64_t rows, int64_t columns);
 

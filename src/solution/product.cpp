@@ -16,9 +16,8 @@ struct Planning {
 };
 
 // Code without Hopper's instructions cannot wait for the previous kernel either, so it must not overlap with it.
-// Passing the device off as an older one rules out both.
 Device as_compiled(Device device) {
-  if (!has_hopper_code() && device.is_hopper()) device.capability = 89;
+  if (!has_hopper_code()) device.usable = 0;
   return device;
 }
 
@@ -47,9 +46,7 @@ SolutionProduct::SolutionProduct(const hotgemm_problem& problem) : problem_(prob
   plan_ = found != plans.end() ? found->second : plans[shape_] = best_shipped_plan(shape_, device);
 }
 
-bool SolutionProduct::misses_hopper_code() const {
-  return !device_->is_hopper() && driver::current_device().is_hopper();
-}
+bool SolutionProduct::misses_hopper_code() const { return device_->usable != driver::current_device().usable; }
 
 void SolutionProduct::enqueue(void* scratch, void* stream) const {
   launch({problem_, shape_, plan_, *device_, false, false, static_cast<uint8_t*>(scratch), stream});

@@ -19,21 +19,14 @@ driver::Kernel kernel_named(const std::string& name) {
   return kernels().at(name);
 }
 
-driver::Kernel product_kernel(int index) { return kernel_named(name_of(kCatalog.at(index))); }
-
 }  // namespace
 
 Shipped::Shipped(const char* name, const driver::Kernel& kernel) noexcept { kernels().emplace(name, kernel); }
 
 bool is_shipped(const std::string& name) { return kernels().count(name) != 0; }
 
-driver::Kernel direct_kernel(int index) { return product_kernel(index); }
-driver::Kernel swapped_dense_kernel(int index) { return product_kernel(index); }
-driver::Kernel swapped_quantized_kernel(int index) { return product_kernel(index); }
-driver::Kernel wide_dense_kernel(int index) { return product_kernel(index); }
-driver::Kernel wide_quantized_kernel(int index) { return product_kernel(index); }
-driver::Kernel portable_kernel(int index) { return product_kernel(index); }
-driver::Kernel relayout_kernel(Format /*format*/) { return kernel_named("pack"); }
-driver::Kernel prepare_kernel(Activations /*to*/, int /*dtype*/) { return kernel_named("prepare"); }
+driver::Kernel product_kernel(int index) { return kernel_named(name_of(kCatalog.at(index))); }
+driver::Kernel relayout_kernel(const Format& /*format*/) { return kernel_named("relayout"); }
+driver::Kernel prepare_kernel(XQuantization /*to*/, int /*dtype*/) { return kernel_named("prepare"); }
 
 }  // namespace hotgemm

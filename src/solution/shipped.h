@@ -3,11 +3,12 @@
 
 #include <string>
 
+#include "formats/dense.h"
 #include "launch/driver.h"
 
 namespace hotgemm {
 
-// The exporter writes a static one of these for each kernel. The kernel that packs operands goes by "pack".
+// The exporter writes a static one of these for each kernel. The one that copies operands goes by "relayout".
 struct Shipped {
   Shipped(const char* name, const driver::Kernel& kernel) noexcept;
 };

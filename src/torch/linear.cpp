@@ -1,11 +1,9 @@
 #include "linear.h"
 
+#include "kernels/epilogue/activation.h"
+
 namespace hotgemm::binding {
 namespace {
-
-bool is_gated(int64_t activation) {
-  return activation == HOTGEMM_SWIGLU || activation == HOTGEMM_GEGLU || activation == HOTGEMM_RELU2_GLU;
-}
 
 void check_epilogue_operand(Argument argument, Argument x) {
   check_same_device(argument, x);

@@ -102,7 +102,7 @@ void draw_linear_epilogue(Random& random, Case& c) {
 
 void draw_fused_epilogue(Random& random, Case& c) {
   draw_linear_epilogue(random, c);
-  c.activation = static_cast<hotgemm_activation>(random.between(HOTGEMM_IDENTITY, HOTGEMM_RELU2_GLU));
+  c.activation = static_cast<hotgemm_activation>(random.between(HOTGEMM_IDENTITY, HOTGEMM_CLAMPED_SWIGLU));
   if (c.is_gated()) c.n += c.n % 2;
   if (random.one_in(2)) c.norm_gain = any_vector(random, c);
   // A power of two that brings the sums to where activations bend.

@@ -20,6 +20,7 @@ struct Case {
   hotgemm_dtype dtype = HOTGEMM_F16, out_dtype = dtype;
   float alpha = 1, beta = 0;
   hotgemm_activation activation = HOTGEMM_IDENTITY;
+  hotgemm_clamp clamp{1.5F, 1.702F, 1};
   Layout x{}, weight{}, out{};
   std::optional<Vector> bias{}, norm_gain{};
   std::optional<Layout> residual{};
@@ -33,7 +34,7 @@ struct Case {
   uint64_t seed = 0;  // of the operands and of the twin's scheduler
 
   [[nodiscard]] bool is_quantized() const { return quantization.format != HOTGEMM_DENSE; }
-  [[nodiscard]] bool is_gated() const { return activation >= HOTGEMM_SWIGLU; }
+  [[nodiscard]] bool is_gated() const { return activation >= HOTGEMM_SWIGLU && activation != HOTGEMM_RELU2; }
   [[nodiscard]] int64_t out_columns() const { return is_gated() ? n / 2 : n; }
 };
 

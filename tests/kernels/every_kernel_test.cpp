@@ -45,7 +45,7 @@ std::vector<std::string> traits_of(const Case& c, const Plan& plan) {
   if (plan.share[1] > 1) traits.emplace_back("weight multicast");
   if (plan.share[0] > 1 && plan.share[1] > 1) traits.emplace_back("both multicast");
   if (plan.text.find("fused_prologue") != std::string::npos) {
-    traits.emplace_back(c.norm_gain ? "own x, normed" : "own x");
+    traits.emplace_back(c.norm_gain ? "fused prologue, normed" : "fused prologue");
   }
   if (c.beta != 0 || c.residual || c.residual_is_out) traits.emplace_back("an addend");
   if (plan.split > 1 && plan.share[0] * plan.share[1] > 1) traits.emplace_back("split with multicast");
@@ -54,7 +54,7 @@ std::vector<std::string> traits_of(const Case& c, const Plan& plan) {
   if (c.m > plan.tile[1] && c.m % plan.tile[1] != 0) traits.emplace_back("a ragged last tile of tokens");
   if (c.n > plan.tile[0] && c.n % plan.tile[0] != 0) traits.emplace_back("a ragged last tile of rows");
   if (plan.family == "upright" && c.is_gated() && c.n > plan.tile[0]) traits.emplace_back("several gated tiles");
-  if (c.is_gated()) traits.emplace_back("gated");
+  if (c.is_gated()) traits.emplace_back(c.batch > 1 ? "gated, in a batch" : "gated");
   if (c.is_quantized()) traits.push_back("groups of " + std::to_string(c.quantization.group_size));
   if (!c.is_quantized() && !plan.packs && c.x.transposed) traits.emplace_back("x transposed");
   if (!c.is_quantized() && !plan.packs && c.weight.transposed) traits.emplace_back("weight transposed");

@@ -21,6 +21,7 @@ hotgemm_problem problem_of(const Case& c, Values& values, const Place& place) {
   problem.alpha = c.alpha;
   problem.beta = c.beta;
   problem.activation = c.activation;
+  problem.clamp = c.clamp;
   problem.norm_epsilon = kNormEpsilon;
   problem.quantization = c.quantization;
 

@@ -158,7 +158,7 @@ TEST_P(Property, Splits) {
   for (const auto& [split, plans] : splits) EXPECT_TRUE(product.is_right(plans[random.bits() % plans.size()]));
 }
 
-TEST_P(Property, BlocksThatOwnX) {
+TEST_P(Property, FusedPrologue) {
   draw_sizes(1, 300, 6000);
   c = {.m = c.m, .n = c.n, .k = (c.k + 7) / 8 * 8, .dtype = random.among({HOTGEMM_F16, HOTGEMM_BF16}), .seed = c.seed};
   draw_fused_epilogue(random, c);
@@ -178,7 +178,7 @@ TEST_P(Property, Upright) {
   c.sm_limit = random.among({0, 2, 4});
   if (random.one_in(3)) {
     draw_fused_epilogue(random, c);
-    c.activation = random.among({HOTGEMM_SWIGLU, HOTGEMM_GEGLU, HOTGEMM_RELU2_GLU});
+    c.activation = random.among({HOTGEMM_SWIGLU, HOTGEMM_GEGLU, HOTGEMM_RELU2_GLU, HOTGEMM_CLAMPED_SWIGLU});
     c.n = c.is_quantized() ? (c.n + 127) / 128 * 128 : (c.n + 31) / 32 * 32;
     c.beta = 0;
     c.residual.reset();

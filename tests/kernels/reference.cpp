@@ -17,8 +17,8 @@ double gelu_tanh(double v) {
   return v / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v)));
 }
 
-double activate(hotgemm_activation activation, double v) {
-  switch (activation) {
+double activate(const Case& c, double v) {
+  switch (c.activation) {
     case HOTGEMM_IDENTITY:
       return v;
     case HOTGEMM_RELU:
@@ -31,8 +31,12 @@ double activate(hotgemm_activation activation, double v) {
     case HOTGEMM_SILU:
     case HOTGEMM_SWIGLU:
       return v / (1 + std::exp(-v));
+    case HOTGEMM_RELU2:
     case HOTGEMM_RELU2_GLU:
       return v < 0 ? 0 : v * v;
+    case HOTGEMM_CLAMPED_SWIGLU:
+      v = std::min<double>(v, c.clamp.limit);
+      return v / (1 + std::exp(-c.clamp.alpha * v));
   }
   return NAN;
 }
@@ -75,13 +79,19 @@ Expected linear(const Case& c, const Token& token, const float* weight, double b
   return {value, 6 * term_error * std::abs(token.factor) * std::sqrt(squares) + 0x1p-22 * std::abs(value)};
 }
 
-Expected activated(hotgemm_activation activation, Expected gate, Expected up) {
-  Expected result{activate(activation, gate.value) * up.value, 0};
+Expected activated(const Case& c, Expected gate, Expected up) {
+  const hotgemm_activation activation = c.activation;
+  if (activation == HOTGEMM_CLAMPED_SWIGLU) {
+    up.value = std::clamp<double>(up.value, -c.clamp.limit, c.clamp.limit) + c.clamp.offset;
+  }
+  Expected result{activate(c, gate.value) * up.value, 0};
   if (gate.tolerance > 0 || up.tolerance > 0) {
     // No activation is steeper than this near `gate`.
-    const double slope = activation == HOTGEMM_RELU2_GLU ? 2 * (std::abs(gate.value) + gate.tolerance) : 1.13;
-    result.tolerance = slope * gate.tolerance * (std::abs(up.value) + up.tolerance) +
-                       std::abs(activate(activation, gate.value)) * up.tolerance;
+    const double slope = activation == HOTGEMM_RELU2_GLU || activation == HOTGEMM_RELU2
+                             ? 2 * (std::abs(gate.value) + gate.tolerance)
+                             : 1.13;
+    result.tolerance =
+        slope * gate.tolerance * (std::abs(up.value) + up.tolerance) + std::abs(activate(c, gate.value)) * up.tolerance;
   }
   if (activation > HOTGEMM_RELU) result.tolerance += 2e-6 * (std::abs(gate.value * up.value) + std::abs(result.value));
   return result;
@@ -132,7 +142,7 @@ std::vector<Expected> reference(const Case& c, const Values& values) {
       return linear(c, token, values.weight.data() + (row / c.m * c.n + j) * c.k, c.bias ? values.bias[j] : 0);
     };
     for (int64_t j = 0; j < c.out_columns(); ++j) {
-      Expected sum = activated(c.activation, column(j), c.is_gated() ? column(c.n / 2 + j) : Expected{1, 0});
+      Expected sum = activated(c, column(j), c.is_gated() ? column(c.n / 2 + j) : Expected{1, 0});
       if (c.residual) sum.value += values.residual[expected.size()];
       if (c.residual_is_out) sum.value += values.out[expected.size()];
       if (c.beta != 0) sum.value += c.beta * values.out[expected.size()];

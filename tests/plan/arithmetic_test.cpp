@@ -5,6 +5,7 @@
 #include <set>
 
 #include "api/footprint.h"
+#include "formats/all.h"
 #include "formats/packed_layout.h"
 
 namespace hotgemm {
@@ -21,11 +22,11 @@ TEST(Divisor, AgreesWithDivisionUpToTheLargestInt) {
 }
 
 TEST(PackedLayout, CodesFillARowWithoutCollisions) {
-  for (const int bits : {2, 4}) {
+  for (const Format& format : kFormats) {
     std::set<int64_t> starts;
-    for (int k = 0; k < 512; ++k) starts.insert(code_bit(bits, k));
+    for (int k = 0; k < 512; ++k) starts.insert(code_bit(format, k));
     EXPECT_EQ(starts.size(), 512);
-    EXPECT_EQ(*starts.rbegin(), 511 * bits);
+    EXPECT_EQ(*starts.rbegin(), 511 * format.weight.bits);
   }
 }
 

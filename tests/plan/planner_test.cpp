@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include "formats/packed_layout.h"
 #include "plan/error.h"
 #include "plan/estimate.h"
 
@@ -17,21 +18,21 @@ using testing::ThrowsMessage;
 
 const Device& h100() { return card_named("H100"); }
 
-Shape product(int m, int n, int k, Format format = Format::kF16) {
+Shape product(int m, int n, int k, const Format* format = format_of<F16>()) {
   Shape shape{format, 1, m, n, k};
-  shape.prepared = geometry(format).activations != Activations::kUnchanged;
-  if (format == Format::kF32 || format == Format::kTf32) shape.output = Output::kGeneral;
-  shape.groups_per_step = is_int4(format) ? 1 : 0;
+  shape.prepared = format->quantizes_x();
+  if (!format->is_quantized() && !format->is_16_bit()) shape.output = Output::kGeneral;
+  shape.entries_per_step = entries_per_step(*format, 128);
   return shape;
 }
 
 Shape random_shape(std::mt19937& random) {
   const auto size = [&] { return 1 + static_cast<int>(random() % (1U << random() % 17)); };
-  Shape shape = product(size(), size(), size(), static_cast<Format>(random() % 10));
-  if (!is_quantized(shape.format)) shape.weight_layout = static_cast<Layout>(random() % 3);
+  Shape shape = product(size(), size(), size(), &kFormats.at(random() % kFormats.size()));
+  if (!shape.format->is_quantized()) shape.weight_layout = static_cast<Layout>(random() % 3);
   shape.raw_x_regular = shape.prepared && random() % 2 == 0;
   if (!shape.prepared) shape.x_layout = static_cast<Layout>(random() % 3);
-  if (!is_quantized(shape.format) && random() % 2 == 0) {
+  if (!shape.format->is_quantized() && random() % 2 == 0) {
     shape.batch = 2 + static_cast<int>(random() % (1U << random() % 10));
     shape.weight_batched = random() % 4 != 0;
     shape.x_batched = random() % 4 != 0;
@@ -39,7 +40,7 @@ Shape random_shape(std::mt19937& random) {
   if (shape.output == Output::kPlain) shape.output = static_cast<Output>(random() % 4);
   shape.gated = shape.output == Output::kGated || (shape.output == Output::kGeneral && random() % 2 == 0);
   if (shape.gated) shape.n = round_up(shape.n, shape.output == Output::kGated ? 32 : 2);
-  if (is_int4(shape.format)) shape.groups_per_step = std::array{0, 1, 2, 4}.at(random() % 4);
+  if (shape.format->takes_group_size()) shape.entries_per_step = std::array{0, 1, 2, 4}.at(random() % 4);
   return shape;
 }
 
@@ -59,21 +60,21 @@ TEST(Planner, PrefillIsPersistent) {
 }
 
 TEST(Planner, APrefillOfFp8InBlocksIsUprightUnlessItsEpilogueIsGeneral) {
-  Shape shape = product(4096, 4096, 4096, Format::kFp8Block);
+  Shape shape = product(4096, 4096, 4096, format_of<Fp8Block>());
   EXPECT_EQ(best_plan(shape, h100()).info().family, Family::kUpright);
   shape.output = Output::kGeneral;
   EXPECT_EQ(best_plan(shape, h100()).info().family, Family::kWide);
 }
 
 TEST(Planner, OneAlignedTernaryTokenNeedsNoKernelAhead) {
-  Shape shape = product(1, 4096, 14336, Format::kTernary);
+  Shape shape = product(1, 4096, 14336, format_of<Ternary>());
   EXPECT_TRUE(best_plan(shape, h100()).scratch.prepared_x);
   shape.raw_x_regular = true;
   EXPECT_EQ(best_plan(shape, h100()).scratch.bytes, 0);
 }
 
-TEST(Planner, AWaveOfInt4BlocksThatOwnXHasNoRoomToDoubleUp) {
-  Shape shape = product(1, 5120, 4096, Format::kInt4F16);
+TEST(Planner, AWaveOfInt4BlocksWithAFusedPrologueHasNoRoomToDoubleUp) {
+  Shape shape = product(1, 5120, 4096, format_of<Int4F16>());
   shape.prepared = shape.raw_x_regular = true;
   std::vector<int> warpgroups;
   for (const Plan& plan : ranked_plans(shape, h100())) {
@@ -91,12 +92,36 @@ TEST(Planner, InAFusedLayerOnlyALongGatedStreamOfFewTokensIsDirect) {
     return best_plan(shape, card_named(card)).info().family;
   };
   EXPECT_EQ(family(product(1, 37888, 3584)), Family::kDirect);
-  EXPECT_EQ(family(product(8, 25600, 5120, Format::kBf16)), Family::kDirect);
+  EXPECT_EQ(family(product(8, 25600, 5120, format_of<Bf16>())), Family::kDirect);
   EXPECT_EQ(family(product(9, 37888, 3584)), Family::kSwapped);
   EXPECT_EQ(family(product(1, 16384, 3072)), Family::kSwapped);
-  EXPECT_EQ(family(product(1, 37888, 3584, Format::kInt8)), Family::kSwapped);
+  EXPECT_EQ(family(product(1, 37888, 3584, format_of<Int8>())), Family::kSwapped);
   EXPECT_EQ(family(product(1, 37888, 3584), "H200"), Family::kSwapped);
   EXPECT_NE(family(product(1, 37888, 3584), "H100", 64), Family::kDirect);
+}
+
+TEST(Planner, PremiumsHideNoPlanFromTheTuner) {
+  for (const char* card : {"H100", "H200"}) {
+    Shape shape = product(1, 37888, 3584);
+    shape.gated = shape.prepared = true;
+    shape.output = Output::kGated;
+    std::map<Family, int> plans;
+    for (const Plan& plan : ranked_plans(shape, card_named(card))) ++plans[plan.info().family];
+    EXPECT_GT(plans[Family::kDirect], 1);
+    EXPECT_GT(plans[Family::kSwapped], 1);
+  }
+}
+
+TEST(Planner, GatedWeightsInABatchStayOnWgmma) {
+  for (const int m : {4, 64, 2048}) {
+    Shape shape = product(m, 4096, 2048);
+    shape.batch = 8;
+    shape.weight_batched = shape.x_batched = shape.gated = true;
+    shape.output = Output::kGated;
+    const Plan plan = best_plan(shape, h100());
+    EXPECT_NE(plan.info().family, Family::kPortable);
+    EXPECT_EQ(plan.scratch.bytes, 0);
+  }
 }
 
 TEST(Planner, XLeavesL2FirstOnlyIfFewClustersReadIt) {
@@ -143,8 +168,8 @@ TEST(Planner, EveryShapeHasAPlanThatFitsEveryCardAndLimit) {
     SCOPED_TRACE(concat(shape.m, 'x', shape.n, 'x', shape.k, " on ", card.name, ": ", to_text(plan)));
     EXPECT_LE(plan.shared_bytes, card.shared_bytes);
     EXPECT_GT(plan.predicted_us, 0);
-    EXPECT_TRUE(card.is_hopper() || plan.info().family == Family::kPortable);
-    EXPECT_TRUE(shape.sm_limit == 0 || plan.blocks <= shape.sm_limit);
+    EXPECT_TRUE(card.has(kWgmma) || plan.info().family == Family::kPortable);
+    EXPECT_TRUE(shape.sm_limit == 0 || shape.sm_limit >= card.sms || plan.blocks <= shape.sm_limit);
     EXPECT_EQ(to_text(named_plan(to_text(plan), shape, card)), to_text(plan));
   }
 }
@@ -162,14 +187,15 @@ TEST(Planner, BatchInvarianceDividesKAlikeForEveryM) {
   for (int i = 0; i < 200; ++i) {
     Shape shape = random_shape(random);
     shape.batch_invariant = true;
-    if (!suits_hopper_kernels(shape, h100())) continue;
+    if (!suits_wgmma_families(shape, h100())) continue;
     std::set<int> splits;
     for (const int m : {1, 7, 100, 3000}) {
       shape.m = m;
       for (const Plan& plan : ranked_plans(shape, h100())) {
         splits.insert(plan.split);
         EXPECT_EQ(plan.k_partitions, 1);
-        EXPECT_THAT(plan.info().family, testing::AnyOf(Family::kSwapped, Family::kWide, Family::kUpright));
+        EXPECT_THAT(plan.info().family,
+                    testing::AnyOf(Family::kNarrow, Family::kSwapped, Family::kWide, Family::kUpright));
       }
     }
     EXPECT_EQ(splits.size(), 1);
@@ -185,7 +211,7 @@ TEST(Planner, RefusesWhatCannotRun) {
   refusal("swapped_bf16_8 rows=64 stages=2", "another format");
   refusal("swapped_f16_8 rows=64 stages=32", "shared memory");
   refusal("swapped_f16_8 rows=64 stages=two", "a number");
-  refusal("swapped_f16_8 rows=64 stages=2 fused_prologue=1", "can own x");
+  refusal("swapped_f16_8 rows=64 stages=2 fused_prologue=1", "fused prologue");
   refusal("swapped_f16_8 rows=64 colour=2", "unknown field");
 
   Device turing = card_named("A100");
@@ -199,7 +225,8 @@ Estimate estimate_of(std::string_view plan, const Shape& shape) {
 
 TEST(Estimate, RegistersLimitTheBlocksOnAnSm) {
   // Shared memory has room for three, but seven warps of 88 registers fit only twice.
-  EXPECT_EQ(estimate_of("swapped_int4f16_32 rows=64 stages=4", product(32, 4608, 3584, Format::kInt4F16)).resident, 2);
+  EXPECT_EQ(estimate_of("swapped_int4f16_32 rows=64 stages=4", product(32, 4608, 3584, format_of<Int4F16>())).resident,
+            2);
 }
 
 TEST(Estimate, AGeneralEpiloguePaysForItsEmptyPatches) {

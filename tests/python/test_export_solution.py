@@ -85,7 +85,7 @@ def test_is_self_contained(export, sources, few_sizes, k, dtype, packs):
     solution = export(gemm(k=k, dtype=dtype))
     files = files_of(solution)
     assert set(re.findall(r'#include (?:"|<(?=hotgemm/))([\w/.]+)', "".join(files.values()))) <= set(files)
-    assert ("pack" in kernels_of(solution)) == packs
+    assert ("relayout" in kernels_of(solution)) == packs
     assert f"kK = {k};" in files["solution/definition.h"]
     assert not any(re.search("<(torch|ATen|c10)/", text) for path, text in files.items() if "binding" not in path)
     compiled = [Path(path).name for path in files if path.endswith((".cpp", ".cu"))]

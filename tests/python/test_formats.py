@@ -22,7 +22,7 @@ class TwoLevels(formats.ScaleLayout):
 class Invented(formats.WeightFormat):
     """int8 codes, a power of two in one byte for every 16 columns, and a second scale for each row."""
 
-    name, code, kernel_names = "invented", 99, ()
+    name, code = "invented", 99
     encoding = formats.INT8
     scales = TwoLevels(torch.float8_e8m0fnu, columns=16)
     x = None

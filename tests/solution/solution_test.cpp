@@ -30,8 +30,8 @@ Outcome multiply(const test::Card& card, bool hopper_code) {
   using Matrix = test::HostMatrix<f16>;
   test::backend::begin(card, 1);
   built_for_hopper = hopper_code;
-  const Shipped wide_entry("wide_f16_128x256", &wide<Format::kF16, 128, 256>);
-  const Shipped portable_entry("portable_f16_128x128", &portable<Format::kF16, 128, 128>);
+  const Shipped wide_entry("wide_f16_128x256", &wide<F16, 128, 256>);
+  const Shipped portable_entry("portable_f16_128x128", &portable<F16, 128, 128>);
   const Matrix x(kM, kK, test::Lines::kPaddedRows, test::Access::kInput);
   const Matrix weight(kN, kK, test::Lines::kPaddedRows, test::Access::kInput);
   Matrix out(kM, kN, test::Lines::kPaddedRows, test::Access::kOutput);

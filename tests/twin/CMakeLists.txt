@@ -12,7 +12,7 @@ function(add_twin name)
   target_include_directories(${name}_headers INTERFACE include ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
                                                        ${PROJECT_BINARY_DIR}/include)
   target_include_directories(${name}_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
-  target_compile_definitions(${name}_headers INTERFACE ${HOTGEMM_DEFINITIONS})
+  target_compile_definitions(${name}_headers INTERFACE ${HOTGEMM_DEFINITIONS} HOTGEMM_DEVICE_CODE)
   target_compile_options(${name}_headers INTERFACE ${ARGN})
   target_link_options(${name}_headers INTERFACE ${ARGN})
 

@@ -13,13 +13,8 @@ namespace hotgemm::twin {
 namespace {
 
 Device make_device(int capability, int sms, int shared_bytes, const int* clusters) {
-  Device device;
-  device.name = "CPU twin";
-  device.capability = capability;
-  device.sms = sms;
-  device.shared_bytes = shared_bytes;
-  device.dram_bytes_per_us = 3.35e6;
-  for (int size = 1; size <= (device.is_hopper() ? kMaxCluster : 1); ++size) {
+  Device device{"CPU twin", capability, sms, shared_bytes, 3.35e6};
+  for (int size = 1; size <= (device.has(kClusters) ? kMaxCluster : 1); ++size) {
     device.clusters[size] = clusters ? clusters[size] : sms / size;
   }
   return device;
@@ -47,7 +42,7 @@ void check_limits(const Device& device, const driver::Kernel& kernel, const driv
     fail("cannot launch clusters of ", grid.cluster, " on this device");
   }
   if (grid.blocks % grid.cluster != 0) fail("cannot launch ", grid.blocks, " blocks in clusters of ", grid.cluster);
-  if (grid.overlap && !device.is_hopper()) fail("cannot launch with overlap on sm_", device.capability);
+  if (grid.overlap && !device.has(kDependentLaunch)) fail("cannot launch with overlap on sm_", device.capability);
   if (kernel.params_bytes > 4096) fail("cannot launch with ", kernel.params_bytes, " bytes of parameters");
 }
 

@@ -48,7 +48,7 @@ void wait_for_work(const std::function<void()>& work) {
 
 void require_hopper(const char* instruction) {
   const Device& device = this_cluster().launch.device;
-  if (!device.is_hopper()) fail(instruction, " traps on sm_", device.capability);
+  if (device.capability != 90) fail(instruction, " traps on sm_", device.capability);
 }
 
 void release_if_complete(NamedBarrier& barrier, int warps) {

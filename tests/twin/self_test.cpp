@@ -219,7 +219,7 @@ TEST_F(Twin, TmaOverwritesWhatWasReadOnlyAfterAFence) {
       barrier_init(barrier, 1);
       fence_barrier_init();
       barrier_expect(barrier, 16);
-      tma_load(shared_base(), map, {0, 0, 0}, barrier, Eviction::kNormal);
+      tma_load(shared_base(), map, int3{}, barrier, Eviction::kNormal);
       barrier_wait(barrier, 0);
     });
   };
@@ -259,7 +259,7 @@ TEST_F(Twin, WgmmaReadsWhatTmaWroteInEverySwizzle) {
         barrier_init(barrier, 1);
         fence_barrier_init();
         barrier_expect(barrier, static_cast<int>(kRows * span));
-        tma_load(tile, map, {0, 0, 0}, barrier, Eviction::kNormal);
+        tma_load(tile, map, int3{}, barrier, Eviction::kNormal);
       }
       sync_block();
       barrier_wait(barrier, 0);

@@ -1,6 +1,7 @@
 // Tensor maps, with the limits that cuda.h documents for cuTensorMapEncodeTiled, and the copies that use them.
 #include <algorithm>
 #include <bit>
+#include <span>
 #include <utility>
 
 #include "memory.h"
@@ -50,7 +51,9 @@ Map decode(const CUtensorMap& opaque) {
 // One box of a tensor.
 class Box {
  public:
-  Box(const CUtensorMap& map, int3 at) : map_(decode(map)), at_(at) {
+  Box(const CUtensorMap& map, int3 at) : Box(map, {at.x, at.y, at.z, 0}, 3) {}
+  Box(const CUtensorMap& map, int4 at, unsigned rank = 4) : map_(decode(map)), at_(at) {
+    if (rank != map_.layout.rank()) fail(rank, " coordinates for a tensor map of ", map_.layout.rank(), " dimensions");
     if (int64_t{at.x} * map_.element_bytes % kChunkBytes != 0) fail("a box at column ", at.x, " is not aligned to 16");
   }
 
@@ -101,16 +104,17 @@ class Box {
   void for_each_chunk(const Visit& visit) const {
     const driver::TensorLayout& layout = map_.layout;
     const auto width = static_cast<int64_t>(layout.sizes[0] * map_.element_bytes);
+    const bool matrix_inside = at_.w >= 0 && std::cmp_less(at_.w, std::max<uint64_t>(layout.sizes[3], 1));
     uint32_t offset = 0;
     for (int64_t z = at_.z; z < at_.z + int64_t{layout.box[2]}; ++z) {
       for (int64_t y = at_.y; y < at_.y + int64_t{layout.box[1]}; ++y) {
         const bool row_inside =
-            y >= 0 && z >= 0 && std::cmp_less(y, layout.sizes[1]) && std::cmp_less(z, layout.sizes[2]);
+            matrix_inside && y >= 0 && z >= 0 && std::cmp_less(y, layout.sizes[1]) && std::cmp_less(z, layout.sizes[2]);
         int64_t x = int64_t{at_.x} * map_.element_bytes;
         for (const uint32_t end = offset + map_.row_bytes(); offset < end; offset += kChunkBytes, x += kChunkBytes) {
           if (row_inside && x >= 0 && x < width) {
-            auto* global = static_cast<std::byte*>(const_cast<void*>(layout.data)) + z * layout.pitches[1] +
-                           y * layout.pitches[0] + x;
+            auto* global = static_cast<std::byte*>(const_cast<void*>(layout.data)) + at_.w * layout.pitches[2] +
+                           z * layout.pitches[1] + y * layout.pitches[0] + x;
             visit(offset, global, std::min<size_t>(width - x, kChunkBytes));
           } else {
             visit(offset, nullptr, 0);
@@ -121,10 +125,11 @@ class Box {
   }
 
   Map map_;
-  int3 at_;
+  int4 at_;
 };
 
 void start_load(const Box& box, Place tile, Place barrier) {
+  box.check(Direction::kRead);
   static_cast<void>(tile.bytes(box.bytes(), kTileAlignment));
   tile.check_async_overwrite(box.bytes());
   send(tile, box.bytes(), barrier, [=] { box.load(tile); });
@@ -159,11 +164,14 @@ CUtensorMap tensor_map(const TensorLayout& layout) {
 
   check(layout.data && reinterpret_cast<uintptr_t>(layout.data) % 16 == 0, "address ", layout.data,
         " is null or not aligned to 16");
-  for (const uint64_t size : layout.sizes) check(size >= 1 && size <= 1ULL << 32, "size ", size, " is out of range");
+  for (const uint64_t size : std::span(layout.sizes).first(layout.rank()))
+    check(size >= 1 && size <= 1ULL << 32, "size ", size, " is out of range");
   for (const uint64_t pitch : layout.pitches) {
     check(pitch % 16 == 0 && pitch < 1ULL << 40, "pitch ", pitch, " is not a multiple of 16 below 2^40");
   }
-  for (const uint32_t side : layout.box) check(side >= 1 && side <= 256, "box side ", side, " is not from 1 to 256");
+  for (const uint32_t side : std::span(layout.box).first(layout.rank()))
+    check(side >= 1 && side <= 256, "box side ", side, " is not from 1 to 256");
+  check(layout.box[3] <= 1, "a box that spans the fourth dimension is not modelled");
   check(map.row_bytes() % 16 == 0, "a box row of ", map.row_bytes(), " bytes is not a multiple of 16");
   check(map.box_bytes() <= device.shared_bytes, "a box of ", map.box_bytes(), " bytes exceeds shared memory");
   // The driver accepts a narrower row too, but the ISA does not say where its bytes go.
@@ -184,15 +192,16 @@ using namespace twin;
 void prefetch_tensor_map(const CUtensorMap& /*map*/) { require_hopper("prefetch.tensormap"); }
 
 void tma_load(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier, Eviction /*eviction*/) {
-  const Box box(map, at);
-  box.check(Direction::kRead);
-  start_load(box, local(to), local(barrier));
+  start_load({map, at}, local(to), local(barrier));
 }
 
-void tma_multicast(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier, Eviction /*eviction*/,
+void tma_load(SharedAddress to, const CUtensorMap& map, int4 at, SharedAddress barrier, Eviction /*eviction*/) {
+  start_load({map, at}, local(to), local(barrier));
+}
+
+void tma_multicast(SharedAddress to, const CUtensorMap& map, int4 at, SharedAddress barrier, Eviction /*eviction*/,
                    uint16_t ranks) {
   const Box box(map, at);
-  box.check(Direction::kRead);
   if (ranks == 0) fail("a multicast to no block");
   for (uint32_t left = ranks; left != 0; left &= left - 1) {
     const int rank = std::countr_zero(left);

@@ -1,4 +1,4 @@
-// The tensor memory accelerator, on three-dimensional tensor maps. Coordinates go from the innermost outwards.
+// The tensor memory accelerator. Coordinates go from the innermost dimension outwards, one for each that the map has.
 #pragma once
 
 #include <hotgemm/ptx/target.cuh>
@@ -18,13 +18,22 @@ HOTGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, int3 at, 
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(static_cast<uint64_t>(eviction)) : "memory"));
 }
 
+HOTGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, int4 at, SharedAddress barrier,
+                             Eviction eviction) {
+  HOTGEMM_HOPPER_ONLY(
+      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                   " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+                   "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier),
+                   "l"(static_cast<uint64_t>(eviction)) : "memory"));
+}
+
 // The same into every block whose rank has its bit in `ranks`, at the same addresses of tile and barrier.
-HOTGEMM_DEVICE void tma_multicast(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier,
+HOTGEMM_DEVICE void tma_multicast(SharedAddress to, const CUtensorMap& map, int4 at, SharedAddress barrier,
                                   Eviction eviction, uint16_t ranks) {
   HOTGEMM_HOPPER_ONLY(asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(ranks),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(ranks),
       "l"(static_cast<uint64_t>(eviction)) : "memory"));
 }
 

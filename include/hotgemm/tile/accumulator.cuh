@@ -5,7 +5,7 @@
 
 namespace hotgemm {
 
-// A warp's 16 rows by kColumns. Lane l holds, of each octet of columns, rows l / 4 (elements 0 and 1) and l / 4 + 8
+// A warp's 16 rows by kColumns. Lane l holds, of each n8 fragment, rows l / 4 (elements 0 and 1) and l / 4 + 8
 // (elements 2 and 3), in columns 2 (l % 4) and the next. In a warpgroup, warp w has rows 16 w and up.
 template <class S, int kColumns>
 struct Accumulator {
@@ -14,7 +14,7 @@ struct Accumulator {
 
   S fragments[kFragments][4];
 
-  // Calls f(value, octet, element).
+  // Calls f(value, fragment, element).
   template <class F>
   HOTGEMM_DEVICE void for_each(F f) {
 #pragma unroll
@@ -22,6 +22,11 @@ struct Accumulator {
 #pragma unroll
       for (int e = 0; e < 4; ++e) f(fragments[i][e], i, e);
     }
+  }
+
+  [[nodiscard]] HOTGEMM_DEVICE float4 floats(int fragment, float unit = 1) const {
+    const auto at = [&](int e) { return static_cast<float>(fragments[fragment][e]) * unit; };
+    return {at(0), at(1), at(2), at(3)};
   }
 
   HOTGEMM_DEVICE void clear() {

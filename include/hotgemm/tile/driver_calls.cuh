@@ -16,14 +16,14 @@ Function driver_function(const char* name) {
   return reinterpret_cast<Function>(entry);
 }
 
-// For a tensor of three dimensions, innermost first.
+// For a tensor of up to four dimensions, innermost first.
 inline CUresult encode_tensor_map(CUtensorMap& map, CUtensorMapDataType type, const void* data, const uint64_t* sizes,
                                   const uint64_t* pitches, const uint32_t* box, CUtensorMapSwizzle swizzle,
-                                  CUtensorMapL2promotion promotion) {
+                                  CUtensorMapL2promotion promotion, unsigned rank = 3) {
   static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return CUDA_ERROR_NOT_FOUND;
-  constexpr uint32_t kEveryElement[3] = {1, 1, 1};
-  return encode(&map, type, 3, const_cast<void*>(data), sizes, pitches, box, kEveryElement,
+  constexpr uint32_t kEveryElement[4] = {1, 1, 1, 1};
+  return encode(&map, type, rank, const_cast<void*>(data), sizes, pitches, box, kEveryElement,
                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 

@@ -119,8 +119,8 @@ class Partition {
     }
   }
 
-  // The 16-bit pairs of an octet fill only half a sector, so neighbouring lanes trade pairs and write two octets at
-  // once.
+  // The 16-bit pairs of a fragment fill only half a sector, so neighbouring lanes trade pairs and write two fragments
+  // at once.
   template <class Strip>
   static HOTGEMM_DEVICE void store_pair(T* to, const Strip& strip, int fragment, int e) {
     const auto pair = detail::narrow_pair<Element>(&strip.fragments[fragment][e]);

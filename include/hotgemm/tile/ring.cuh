@@ -1,11 +1,11 @@
-// A ring of stages in shared memory, which loaders fill and consumers drain in the same order.
+// A ring of stages in shared memory, which producers fill and consumers drain in the same order.
 #pragma once
 
 #include <hotgemm/tile/slab.cuh>
 
 namespace hotgemm {
 
-// One thread's place in the ring. Each stage has two mbarriers: "full" counts loaders and their bytes, and "empty"
+// One thread's place in the ring. Each stage has two mbarriers: "full" counts producers and their bytes, and "empty"
 // counts consumers.
 class Ring {
  public:
@@ -60,7 +60,7 @@ class Ring {
     }
   }
 
-  // Keeps a loader, and so its block, alive until consumers in other blocks have made their last arrival here.
+  // Keeps a producer, and so its block, alive until consumers in other blocks have made their last arrival here.
   HOTGEMM_DEVICE void drain() {
 #pragma unroll 1
     for (SharedAddress i = barriers_; i < barriers_end_; i += barrier_stride_, advance()) wait_until_empty();

@@ -8,20 +8,16 @@ import subprocess
 import sys
 
 from .._ops import libraries
-from .._quantized.formats import FORMATS
-
-# In the order of hotgemm::Format, since a mangled name holds the number.
-_FORMATS = ("f16", "bf16", "tf32", "f32", *(name for each in FORMATS.values() for name in each.kernel_names))
 
 
 def symbol(kernel: str) -> str:
-    """The mangled name of a kernel such as wide_bf16_128x256, whose numbers are its template's arguments."""
+    """The mangled name of a kernel such as wide_bf16_128x256, whose parts are its template's arguments."""
     family, operand_format, numbers = kernel.split("_")
-    arguments = f"LNS_6FormatE{_FORMATS.index(operand_format)}E" + "".join(f"Li{n}E" for n in numbers.split("x"))
-    prefix = f"_ZN7hotgemm{len(family)}{family}I{arguments}E"
-    for candidate in _symbols():
-        if candidate.startswith(prefix):
-            return candidate
+    template = "(?:7swapped|6narrow)" if family == "swapped" else f"{len(family)}{family}"
+    arguments = f"NS_{len(operand_format)}(?i:{operand_format})E" + "".join(f"Li{n}E" for n in numbers.split("x"))
+    mangled = re.compile(f"_ZN7hotgemm{template}I{arguments}E")
+    if found := next(filter(mangled.match, _symbols()), None):
+        return found
     raise RuntimeError(f"the library has no symbol for {kernel}")
 
 

@@ -81,14 +81,13 @@ class QuantizedX:
 class WeightFormat(ABC):
     name: Format
     code: int  # as in the C API and in saved headers
-    kernel_names: tuple[str, ...]  # its members of hotgemm::Format, as the names of kernels spell them
     encoding: Encoding
     scales: ScaleLayout
     x: QuantizedX | None  # None if x stays in 16 bits
 
     @abstractmethod
     def round(self, groups: Tensor, dtype: torch.dtype) -> Arrays:
-        """Quantizes as src/kernels does on a GPU, where the reasons are given.
+        """Quantizes as src/formats does on a GPU, where the reasons are given.
 
         Args:
             groups: Finite fp32 weights, `[rows of groups, groups in a row, weights in a group]`.
@@ -111,7 +110,7 @@ class WeightFormat(ABC):
 
 
 class Int4(WeightFormat):
-    name, code, kernel_names = "int4", 1, ("int4f16", "int4bf16")
+    name, code = "int4", 1
     encoding = UINT4
     scales = ScaleLayout(group_sizes=(32, 64, 128), largest_zero_point=31)
     x = None
@@ -137,7 +136,7 @@ class Int4(WeightFormat):
 
 
 class Ternary(WeightFormat):
-    name, code, kernel_names = "ternary", 2, ("ternary",)
+    name, code = "ternary", 2
     encoding = INT2
     scales = ScaleLayout()
     x = QuantizedX(INT8)
@@ -154,7 +153,7 @@ class Ternary(WeightFormat):
 
 
 class Int8(WeightFormat):
-    name, code, kernel_names = "int8", 3, ("int8",)
+    name, code = "int8", 3
     encoding = INT8
     scales = ScaleLayout()
     x = QuantizedX(INT8)
@@ -173,13 +172,13 @@ class _Fp8(WeightFormat):
 
 
 class Fp8(_Fp8):
-    name, code, kernel_names = "fp8", 4, ("fp8",)
+    name, code = "fp8", 4
     scales = ScaleLayout()
     x = QuantizedX(E4M3)
 
 
 class Fp8Block(_Fp8):
-    name, code, kernel_names = "fp8_block", 5, ("fp8block",)
+    name, code = "fp8_block", 5
     scales = ScaleLayout(rows=BLOCK, columns=BLOCK)
     x = QuantizedX(E4M3, columns=BLOCK)
 

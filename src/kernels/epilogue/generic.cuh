@@ -4,6 +4,7 @@
 #include "kernels/element.cuh"
 #include "kernels/epilogue/activation.cuh"
 #include "kernels/epilogue/patch.cuh"
+#include "kernels/scheduler/params.h"
 
 namespace hotgemm {
 
@@ -16,18 +17,18 @@ struct RowTerms {
 };
 
 // Without alpha, so that nothing waits for the scale's load before it is needed.
-template <Format kFormat>
+template <class F>
 HOTGEMM_DEVICE RowTerms row_terms(const EpilogueParams& e, int row) {
   row = e.rows.in_weight(row);
   RowTerms terms{1, 0};
   if (e.bias.data != nullptr) terms.bias = load_element(e.bias, 0, 0, row);
-  if constexpr (has_outer_scales(kFormat)) terms.scale = ptx::load_global<float>(e.row_scales + row);
+  if constexpr (F::format().scales.per_row) terms.scale = ptx::load_global<float>(e.row_scales + row);
   return terms;
 }
 
 // The scales of an even token and the next.
-HOTGEMM_DEVICE float2 token_scales(const EpilogueParams& e, int token) {
-  return ptx::load_global<float2>(e.token_scales + lesser(token, (e.tokens - 1) & ~1));
+HOTGEMM_DEVICE float2 token_scales(const EpilogueParams& e, const Tile& tile, int token) {
+  return ptx::load_global<float2>(e.token_scales + lesser(token, (tile.token_end - 1) & ~1));
 }
 
 // A lane's way through a run of patches.
@@ -45,33 +46,33 @@ HOTGEMM_DEVICE Route kept(Route route) {
 
 // Four warps finish 64 rows: each warp a pair of tokens from every patch, and each lane a pair of rows. kBatch patches
 // go through together, so that their loads overlap and each run-time choice is made once for all of them.
-template <Format kFormat, int kBatch>
+template <class F, int kBatch>
 class GenericEpilogue {
  public:
-  // Made before the main loop, it has the rows' terms at hand when the sums are.
-  HOTGEMM_DEVICE GenericEpilogue(const EpilogueParams& e, int batch, int first_row, int rows = kGroupRows)
-      : e_(e), batch_(batch) {
-    const int row = first_row + 2 * lane_index();
-    const int left = lesser(e.rows.count, first_row + rows) - row;
+  // Made before the mainloop, it has the rows' terms at hand when the sums are. `corner` is its own part of the tile.
+  HOTGEMM_DEVICE GenericEpilogue(const EpilogueParams& e, const Tile& corner, int rows = kGroupRows)
+      : e_(e), corner_(corner) {
+    const int row = corner.row + 2 * lane_index();
+    const int left = lesser(e.rows.count, corner.row + rows) - row;
     column_ = e.rows.gated ? row / 2 : row;
     columns_ = lesser(left, e.rows.gated ? 1 : 2);
-    terms_[0] = row_terms<kFormat>(e, row);
-    terms_[1] = row_terms<kFormat>(e, row + 1);
+    terms_[0] = row_terms<F>(e, row);
+    terms_[1] = row_terms<F>(e, row + 1);
   }
 
   [[nodiscard]] HOTGEMM_DEVICE Route route(Patches patches) const {
     const int token_pair = ptx::thread_index() / kWarpThreads % 4;
     patches.first += patch_offset(token_pair, 2 * lane_index());
     patches.token += 2 * token_pair;
-    const int end = columns_ <= 0 ? 0 : lesser(e_.tokens, patches.token + patches.count * patches.token_stride);
-    return {patches, end, address_of(e_.out, batch_, patches.token, column_)};
+    const int end = columns_ <= 0 ? 0 : lesser(corner_.token_end, patches.token + patches.count * patches.token_stride);
+    return {patches, end, address_of(e_.out, corner_.batch, patches.token, column_)};
   }
 
   HOTGEMM_DEVICE void finish(const Patches& patches) const {
-    finish(route(patches), [&](int token) { return token_scales(e_, token); });
+    finish(route(patches), [&](int token) { return token_scales(e_, corner_, token); });
   }
 
-  // scales_of(token) stands for token_scales.
+  // scales_of(token) gives what token_scales would.
   template <class ScalesOf>
   HOTGEMM_DEVICE void finish(Route route, ScalesOf scales_of) const {
     Patches& patches = route.patches;
@@ -80,7 +81,7 @@ class GenericEpilogue {
       Values values{patches.token, patches.token_stride, route.end, {}};
       add_up(values, patches);
       scale(values, scales_of);
-      if (e_.activation != HOTGEMM_IDENTITY) activate(values);
+      if (e_.activation.code != HOTGEMM_IDENTITY) activate(values);
       if (e_.addend.data != nullptr) add_addend(values);
       store(values, route.out);
       patches.first += kBatch * patches.stride;
@@ -97,8 +98,8 @@ class GenericEpilogue {
     [[nodiscard]] HOTGEMM_DEVICE int token(int i) const { return first + i / 2 * stride + i % 2; }
   };
 
-  template <class F>
-  static HOTGEMM_DEVICE void for_each_token(F f) {
+  template <class Function>
+  static HOTGEMM_DEVICE void for_each_token(Function f) {
 #pragma unroll
     for (int i = 0; i < 2 * kBatch; ++i) f(i);
   }
@@ -124,7 +125,7 @@ class GenericEpilogue {
     const RowTerms even = terms_[0].times(e_.alpha), odd = terms_[1].times(e_.alpha);
     for_each_token([&](int i) {
       float factor = 1;
-      if constexpr (has_outer_scales(kFormat)) {
+      if constexpr (F::format().has_token_scales()) {
         const float2 both = scales_of(values.token(i & ~1));
         factor = i % 2 == 0 ? both.x : both.y;
       }
@@ -133,20 +134,16 @@ class GenericEpilogue {
   }
 
   HOTGEMM_DEVICE void activate(Values& values) const {
-    with_activation(e_.activation, [&](auto f) {
-      for_each_token([&](int i) { values.pairs[i].x = f(values.pairs[i].x); });
-      if (e_.rows.gated) {
-        for_each_token([&](int i) { values.pairs[i].x *= values.pairs[i].y; });
-      } else {
-        for_each_token([&](int i) { values.pairs[i].y = f(values.pairs[i].y); });
-      }
+    with_activation<false>(e_.activation, [&](auto f) {
+      for_each_token([&](int i) { values.pairs[i].x = f(values.pairs[i].x, e_.rows.gated ? values.pairs[i].y : 1); });
+      if (!e_.rows.gated) for_each_token([&](int i) { values.pairs[i].y = f(values.pairs[i].y, 1); });
     });
   }
 
   // Loads stay unconditional, and so in flight together, by repeating a token or column in place of a missing one.
   HOTGEMM_DEVICE void add_addend(Values& values) const {
     const Matrix& addend = e_.addend;
-    const uint8_t* first = address_of(addend, batch_, 0, column_);
+    const uint8_t* first = address_of(addend, corner_.batch, 0, column_);
     const auto add = [&](int bytes, auto load) {
       const int64_t next = (columns_ - 1) * addend.column_stride * bytes;
       for_each_token([&](int i) {
@@ -198,7 +195,8 @@ class GenericEpilogue {
   }
 
   const EpilogueParams& e_;
-  int batch_, column_, columns_;
+  const Tile corner_;
+  int column_, columns_;
   RowTerms terms_[2];
 };
 

@@ -7,22 +7,23 @@ namespace hotgemm {
 
 HOTGEMM_DEVICE SharedAddress header_scale(int token) { return ptx::shared_base() + kTokenScalesOffset + 4 * token; }
 
-// Called with a token, it stands for token_scales.
-template <Format kFormat, int kTokens>
+// Called with a token, it gives what token_scales would.
+template <class F, int kTokens>
 struct HeaderScales {
-  static constexpr bool kInUse = has_outer_scales(kFormat) && kTokens <= kMaxHeaderTokens;
+  static constexpr bool kInUse = F::format().has_token_scales() && kTokens <= kMaxHeaderTokens;
 
   const EpilogueParams& epilogue;
-  int first_token;
+  const Tile& tile;
 
   HOTGEMM_DEVICE void fetch() const {
     const int token = 2 * ptx::thread_index();
-    if (kInUse && token < kTokens) ptx::store_shared(header_scale(token), token_scales(epilogue, first_token + token));
+    if (kInUse && token < kTokens)
+      ptx::store_shared(header_scale(token), token_scales(epilogue, tile, tile.token + token));
   }
 
   [[nodiscard]] HOTGEMM_DEVICE float2 operator()(int token) const {
-    if (!kInUse) return token_scales(epilogue, token);
-    return ptx::load_shared<float2>(header_scale(lesser(token - first_token, kTokens - 2)));
+    if (!kInUse) return token_scales(epilogue, tile, token);
+    return ptx::load_shared<float2>(header_scale(lesser(token - tile.token, kTokens - 2)));
   }
 };
 

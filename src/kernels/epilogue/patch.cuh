@@ -15,7 +15,7 @@ HOTGEMM_CONSTEXPR int patch_offset(int token_pair, int row) {
   return token_pair * 512 + row / 16 * 128 + (row % 8 ^ 2 * token_pair ^ row / 16 % 2) * 16 + row / 8 % 2 * 8;
 }
 
-// Where this lane's four sums of an octet go, in a warp that has the 16 rows from `row` on.
+// Where this lane's four sums of an n8 fragment go, in a warp that has the 16 rows from `row` on.
 HOTGEMM_DEVICE int fragment_offset(int row) { return patch_offset(lane_index() % 4, row + lane_index() / 4); }
 
 // A run of patches with the same rows. Each comes as `slices` partial sums in a row.

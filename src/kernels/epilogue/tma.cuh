@@ -1,19 +1,20 @@
-// The wide kernel's short way out, for the common epilogues of 16-bit results: finish and round in registers, transpose
+// The wide kernel's epilogue for the common cases with 16-bit results: finish and round in registers, transpose
 // with stmatrix, store with TMA. A tile leaves in rounds, which may wait until the next tile's wgmmas are under way.
 #pragma once
 
 #include "kernels/epilogue/generic.cuh"
+#include "kernels/sm90/wide.h"
 
 namespace hotgemm {
 
-// One warpgroup's. A piece is 64 rows by 16 tokens: one stmatrix in each warp, and one box for TMA.
-template <Format kFormat, int kMRepeat, int kTokens>
+// Each warpgroup has one. A piece is 64 rows by 16 tokens: one stmatrix in each warp, and one box for TMA.
+template <class F, int kMRepeat, int kTokens>
 class TmaEpilogue {
  public:
   HOTGEMM_DEVICE TmaEpilogue(const PersistentParams& p, SharedAddress staging, int barrier)
       : p_(p), staging_(staging), barrier_(barrier) {}
 
-  // Reads a tile's addend, as it lies, into the registers that its results will take. The outbox must be empty.
+  // Reads a tile's addend, as it lies, into the registers that its results will take. They must be empty().
   HOTGEMM_DEVICE void fetch_addend(const Tile& corner) {
     if (!is(Output::kAdded) || has_addend_) return;
     has_addend_ = true;
@@ -23,26 +24,24 @@ class TmaEpilogue {
     const uint8_t* const first = address_of(e.addend, corner.batch, token, row + lane_index() % 4 * 2);
     const uint8_t* from = first;
     int previous = 0;
-    for_each_fragment(kMRepeat, [&](uint32_t& upper, uint32_t& lower, int s, int fragment) {
-      from = fragment == 0 ? first + 2 * s * kRepeatRows : from + (fragment - previous) * 16 * e.addend.row_stride;
+    for_each_fragment(kMRepeat, [&](uint32_t& upper, uint32_t& lower, int m, int fragment) {
+      from = fragment == 0 ? first + 2 * m * kRepeatRows : from + (fragment - previous) * 16 * e.addend.row_stride;
       previous = fragment;
-      const int rows_left = token + 8 * fragment < e.tokens ? e.rows.count - row - s * kRepeatRows : 0;
+      const int rows_left = token + 8 * fragment < corner.token_end ? e.rows.count - row - m * kRepeatRows : 0;
       upper = rows_left > 0 ? ptx::load_global<uint32_t>(from) : 0;
       lower = rows_left > 8 ? ptx::load_global<uint32_t>(from + 16) : 0;
     });
   }
 
   // `corner` is the warpgroup's own part of the tile.
-  template <class Product>
-  HOTGEMM_DEVICE void fill(const Product& product, const Tile& corner) {
+  template <class Mainloop>
+  HOTGEMM_DEVICE void fill(const Mainloop& mainloop, const Tile& corner) {
     corner_ = corner;
     round_ = 0;
-    constexpr bool kAlwaysHalf = kFormat == Format::kF16 || kFormat == Format::kInt4F16;
-    constexpr bool kEither = geometry(kFormat).activations != Activations::kUnchanged;
-    if (kAlwaysHalf || (kEither && p_.epilogue.out.dtype == HOTGEMM_F16)) {
-      fill_as<f16>(product);
+    if (F::format().quantizes_x() ? p_.epilogue.out.dtype == HOTGEMM_F16 : F::format().x == XType::kF16) {
+      fill_as<f16>(mainloop);
     } else {
-      fill_as<bf16>(product);
+      fill_as<bf16>(mainloop);
     }
   }
 
@@ -63,7 +62,7 @@ class TmaEpilogue {
   // Sends a whole tile through a stage of the ring, which has room for it, and so never waits for a store.
   HOTGEMM_DEVICE void send_through(SharedAddress stage) const {
     static_assert(kPieces * kOutPieceBytes <=
-                  kMRepeat * kRepeatRows * geometry(kFormat).weight_bytes() + kTokens * geometry(kFormat).x_bytes());
+                  kMRepeat * kRepeatRows * F::format().step().weight_bytes() + kTokens * F::format().step().x_bytes());
     const SharedAddress to = lane_address(stage);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
@@ -80,21 +79,21 @@ class TmaEpilogue {
  private:
   static constexpr int kRowPieces = ceil_div(kTokens, 16);
   static constexpr int kPieces = kMRepeat * kRowPieces;
-  static constexpr int kRoundPieces = staging_bytes(kFormat, kMRepeat* kRepeatRows, kTokens) / kOutPieceBytes;
+  static constexpr int kRoundPieces = staging_bytes(F::format(), kMRepeat* kRepeatRows, kTokens) / kOutPieceBytes;
 
   static HOTGEMM_DEVICE int warp() { return ptx::thread_index() / kWarpThreads % 4; }
 
-  // Where the tokens are an odd number of octets, a stack's last piece overlaps the one before.
+  // Where the tokens are an odd number of fragments, a repeat's last piece overlaps the one before.
   static HOTGEMM_CONSTEXPR int first_token(int piece) { return lesser(piece % kRowPieces * 16, kTokens - 16); }
 
   [[nodiscard]] HOTGEMM_DEVICE bool is(Output output) const {
-    return tma_epilogue_takes(output, kFormat, kMRepeat * kRepeatRows, kTokens) && p_.output == output;
+    return tma_epilogue_takes(output, F::format(), kMRepeat * kRepeatRows, kTokens) && p_.output == output;
   }
   [[nodiscard]] HOTGEMM_DEVICE int pieces_in_use() const { return is(Output::kGated) ? kRowPieces : kPieces; }
 
-  // Calls f(its two registers, s, octet) for each octet of the first `stacks` stacks.
-  template <class F>
-  HOTGEMM_DEVICE void for_each_fragment(int repeats, F f) {
+  // Calls f(its two registers, m, fragment) for each fragment of the first `repeats` repeats along M.
+  template <class Function>
+  HOTGEMM_DEVICE void for_each_fragment(int repeats, Function f) {
 #pragma unroll
     for (int i = 0; i < repeats * kRowPieces; ++i) {
       f(pieces_[i].x, pieces_[i].y, i / kRowPieces, first_token(i) / 8);
@@ -102,31 +101,30 @@ class TmaEpilogue {
     }
   }
 
-  template <class Out, class Product>
-  HOTGEMM_DEVICE void fill_as(const Product& product) {
+  template <class Out, class Mainloop>
+  HOTGEMM_DEVICE void fill_as(const Mainloop& mainloop) {
     const EpilogueParams& e = p_.epilogue;
     const int row = corner_.row + warp() * 16;
     RowTerms terms[kMRepeat][2];
 #pragma unroll
     for (int i = 0; i < 2 * kMRepeat; ++i) {
-      terms[i / 2][i % 2] =
-          row_terms<kFormat>(e, row + i / 2 * kRepeatRows + i % 2 * 8 + lane_index() / 4).times(e.alpha);
+      terms[i / 2][i % 2] = row_terms<F>(e, row + i / 2 * kRepeatRows + i % 2 * 8 + lane_index() / 4).times(e.alpha);
     }
-    const auto scaled = [&](int s, int fragment) {
+    const auto scaled = [&](int m, int fragment) {
       float2 by{1, 1};
-      if constexpr (has_outer_scales(kFormat))
-        by = token_scales(e, corner_.token + 8 * fragment + lane_index() % 4 * 2);
-      const float4 v = product.sums(s, fragment);
-      return float4{terms[s][0](v.x * by.x), terms[s][0](v.y * by.y), terms[s][1](v.z * by.x), terms[s][1](v.w * by.y)};
+      if constexpr (F::format().has_token_scales())
+        by = token_scales(e, corner_, corner_.token + 8 * fragment + lane_index() % 4 * 2);
+      const float4 v = mainloop.sums(m, fragment);
+      return float4{terms[m][0](v.x * by.x), terms[m][0](v.y * by.y), terms[m][1](v.z * by.x), terms[m][1](v.w * by.y)};
     };
 
     if (is(Output::kGated)) {
-      // The gates are the first stack and their partners the second, so each pair is in one thread.
-      with_gate(e.activation, [&](auto f) {
+      // The gates are the first repeat and their partners the second, so each pair is in one thread.
+      with_activation<true>(e.activation, [&](auto f) {
         for_each_fragment(1, [&](uint32_t& upper, uint32_t& lower, int, int fragment) {
           const float4 gate = scaled(0, fragment), up = scaled(kMRepeat - 1, fragment);
-          upper = ptx::round_pair<Out>(f(gate.x) * up.x, f(gate.y) * up.y);
-          lower = ptx::round_pair<Out>(f(gate.z) * up.z, f(gate.w) * up.w);
+          upper = ptx::round_pair<Out>(f(gate.x, up.x), f(gate.y, up.y));
+          lower = ptx::round_pair<Out>(f(gate.z, up.z), f(gate.w, up.w));
         });
       });
       corner_.row = e.rows.in_half(corner_.row);
@@ -138,14 +136,14 @@ class TmaEpilogue {
         pair = ptx::round_pair<Out>(fmaf(e.beta, ptx::widen<Out>(static_cast<uint16_t>(pair)), low),
                                     fmaf(e.beta, ptx::widen<Out>(static_cast<uint16_t>(pair >> 16)), high));
       };
-      for_each_fragment(kMRepeat, [&](uint32_t& upper, uint32_t& lower, int s, int fragment) {
-        const float4 v = scaled(s, fragment);
+      for_each_fragment(kMRepeat, [&](uint32_t& upper, uint32_t& lower, int m, int fragment) {
+        const float4 v = scaled(m, fragment);
         add(upper, v.x, v.y);
         add(lower, v.z, v.w);
       });
     } else {
-      for_each_fragment(kMRepeat, [&](uint32_t& upper, uint32_t& lower, int s, int fragment) {
-        const float4 v = scaled(s, fragment);
+      for_each_fragment(kMRepeat, [&](uint32_t& upper, uint32_t& lower, int m, int fragment) {
+        const float4 v = scaled(m, fragment);
         upper = ptx::round_pair<Out>(v.x, v.y);
         lower = ptx::round_pair<Out>(v.z, v.w);
       });

@@ -1,4 +1,4 @@
-// The upright kernel's way out, for the same epilogues as outbox.cuh. A warp's sums already lie as the output does, so
+// The upright kernel's epilogue, for the same cases as tma.cuh. A warp's sums already lie as the output does, so
 // each warp stores its own, and none waits for another.
 #pragma once
 
@@ -7,6 +7,7 @@
 
 #include "kernels/element.cuh"
 #include "kernels/epilogue/activation.cuh"
+#include "kernels/sm90/upright.h"
 
 namespace hotgemm {
 
@@ -19,7 +20,7 @@ HOTGEMM_DEVICE int weight_row(const Rows& rows, const Tile& tile, int column) {
 }
 
 // One warp's part of one tile. A piece is 16 tokens by 64 rows, and one box for TMA.
-template <Format kFormat, int kMRepeat, int kRows>
+template <class F, int kMRepeat, int kRows>
 class UprightTmaEpilogue {
  public:
   using TileSums = Accumulator<float, kRows>[kMRepeat];
@@ -40,20 +41,20 @@ class UprightTmaEpilogue {
   // The warp has room for `slots` pieces at `staging`.
   HOTGEMM_DEVICE void send(TileSums& sums, SharedAddress staging, int slots) const {
     if (e_.alpha != 1 || e_.bias.data != nullptr) add_bias(sums);
-    const bool half = is_16_bit(kFormat) ? kFormat == Format::kF16 : e_.out.dtype == HOTGEMM_F16;
+    const bool half = F::format().is_16_bit() ? F::format().x == XType::kF16 : e_.out.dtype == HOTGEMM_F16;
     half ? send_as<f16>(sums, staging, slots) : send_as<bf16>(sums, staging, slots);
   }
 
  private:
   static constexpr int kPieceRows = 64;
 
-  [[nodiscard]] HOTGEMM_DEVICE int first_token(int s) const {
-    return tile_.token + s * kRepeatRows + ptx::thread_index() / kWarpThreads * 16;
+  [[nodiscard]] HOTGEMM_DEVICE int first_token(int m) const {
+    return tile_.token + m * kRepeatRows + ptx::thread_index() / kWarpThreads * 16;
   }
 
   // The last token and pair of rows stand in for those past the edge, whose results TMA drops.
   [[nodiscard]] HOTGEMM_DEVICE const uint8_t* addend_at(int token, int column) const {
-    return address_of(e_.addend, tile_.batch, lesser(token, e_.tokens - 1), 0) +
+    return address_of(e_.addend, tile_.batch, lesser(token, tile_.token_end - 1), 0) +
            int64_t{2} * lesser(tile_.row + column, e_.rows.count - 2);
   }
 
@@ -80,42 +81,42 @@ class UprightTmaEpilogue {
 
   template <class Out>
   HOTGEMM_DEVICE void send_as(const TileSums& sums, SharedAddress staging, int slots) const {
-    const auto plain = [&](int s, int fragment, int e) { return sums[s].fragments[fragment][e]; };
-    const auto added = [&](int s, int fragment, int e) {
+    const auto plain = [&](int m, int fragment, int e) { return sums[m].fragments[fragment][e]; };
+    const auto added = [&](int m, int fragment, int e) {
       const auto pair = ptx::load_global<uint32_t>(
-          addend_at(first_token(s) + lane_index() / 4 + e / 2 * 8, 8 * fragment + lane_index() % 4 * 2));
-      return fmaf(e_.beta, ptx::widen<Out>(static_cast<uint16_t>(pair >> e % 2 * 16)), plain(s, fragment, e));
+          addend_at(first_token(m) + lane_index() / 4 + e / 2 * 8, 8 * fragment + lane_index() % 4 * 2));
+      return fmaf(e_.beta, ptx::widen<Out>(static_cast<uint16_t>(pair >> e % 2 * 16)), plain(m, fragment, e));
     };
     if (p_.output == Output::kPlain) return send_pieces<Out, kRows>(tile_.row, staging, slots, plain);
     if (p_.output == Output::kAdded) return send_pieces<Out, kRows>(tile_.row, staging, slots, added);
     if constexpr (upright_can_gate(kRows)) {
-      with_gate(e_.activation, [&](auto f) {
-        send_pieces<Out, kRows / 2>(tile_.row / 2, staging, slots, [&](int s, int fragment, int e) {
-          return f(plain(s, fragment, e)) * plain(s, fragment + kRows / 16, e);
+      with_activation<true>(e_.activation, [&](auto f) {
+        send_pieces<Out, kRows / 2>(tile_.row / 2, staging, slots, [&](int m, int fragment, int e) {
+          return f(plain(m, fragment, e), plain(m, fragment + kRows / 16, e));
         });
       });
     }
   }
 
-  // result(s, octet, element) is a lane's value in kColumns columns of the output, from `first_column` on. Where those
-  // are not whole pieces, the last piece overlaps the one before. So all are worked out before any is stored, which
-  // also keeps an addend that is the output from being read after it has been written.
+  // result(m, fragment, element) is a lane's value in kColumns columns of the output, from `first_column` on. Where
+  // those are not whole pieces, the last piece overlaps the one before. So all are worked out before any is stored,
+  // which also keeps an addend that is the output from being read after it has been written.
   template <class Out, int kColumns, class Result>
   HOTGEMM_DEVICE void send_pieces(int first_column, SharedAddress staging, int slots, Result result) const {
     int slot = 0;
 #pragma unroll
-    for (int s = 0; s < kMRepeat; ++s) {
+    for (int m = 0; m < kMRepeat; ++m) {
       uint2 pairs[kColumns / 8];
 #pragma unroll
       for (int i = 0; i < kColumns / 8; ++i) {
-        pairs[i] = {ptx::round_pair<Out>(result(s, i, 0), result(s, i, 1)),
-                    ptx::round_pair<Out>(result(s, i, 2), result(s, i, 3))};
+        pairs[i] = {ptx::round_pair<Out>(result(m, i, 0), result(m, i, 1)),
+                    ptx::round_pair<Out>(result(m, i, 2), result(m, i, 3))};
       }
 #pragma unroll
       for (int piece = 0; piece < ceil_div(kColumns, kPieceRows); ++piece) {
         const int column = lesser(piece * kPieceRows, kColumns - kPieceRows);
         if (slot == 0) ptx::tma_store_wait<0>();
-        send_piece(pairs + column / 8, {first_column + column, first_token(s), tile_.batch},
+        send_piece(pairs + column / 8, {first_column + column, first_token(m), tile_.batch},
                    Slab<>{staging + slot * kOutPieceBytes});
         slot = slot + 1 == slots ? 0 : slot + 1;
       }

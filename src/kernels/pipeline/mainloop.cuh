@@ -1,20 +1,25 @@
-// The consuming half of the TMA pipeline: a warpgroup takes step after step out of the ring.
+// The consumers of the TMA pipeline: a warpgroup takes step after step out of the ring.
+//
+// How it multiplies a step is up to `Steps`, which holds the accumulators and has
+//   kLeavesWgmmasRunning                 whether multiply() returns with its wgmmas still under way
+//   start(tile, first step)
+//   with_variant(f)                      calls f with a tag for the run-time properties that the loop needs as
+//   constants multiply(tag, stage, next step)
 #pragma once
 
+#include "kernels/pipeline/consumer_context.cuh"
 #include "kernels/pipeline/producer.cuh"
-#include "kernels/pipeline/wgmma_steps.cuh"
 
 namespace hotgemm {
 
-template <Format kFormat, int kMRepeat, int kTokens, class Steps = StepsOf<kFormat, kMRepeat, kTokens>>
+template <class F, class Steps>
 class Mainloop {
  public:
   static constexpr bool kKeepsTensorCoresBusy = Steps::kLeavesWgmmasRunning;  // even with no other warpgroup
 
-  HOTGEMM_DEVICE Mainloop(const ConsumerContext& context, const MulticastGroup& multicast)
+  HOTGEMM_DEVICE Mainloop(const ConsumerContext& context, const MulticastGroup& group)
       : steps_(context),
-        releases_to_(
-            kept(lane_index() < multicast.count ? multicast.first_rank + lane_index() * multicast.stride : -1)) {}
+        releases_to_(kept(lane_index() < group.count ? group.first_rank + lane_index() * group.stride : -1)) {}
 
   // Sums every `stride`-th step of the range, from zero. Calls meanwhile(next step) once a step, with that step's
   // wgmmas under way where the format allows.
@@ -57,11 +62,12 @@ class Mainloop {
     });
   }
 
-  [[nodiscard]] HOTGEMM_DEVICE float4 sums(int s, int fragment) const {
-    return to_floats<kFormat>(steps_.sums[s].fragments[fragment]);
+  // One n8 fragment of one repeat along M, in the units of the product.
+  [[nodiscard]] HOTGEMM_DEVICE float4 sums(int repeat, int fragment) const {
+    return steps_.sums[repeat].floats(fragment, F::format().weight.unit);
   }
 
-  [[nodiscard]] HOTGEMM_DEVICE auto& all_sums() { return steps_.sums; }
+  [[nodiscard]] HOTGEMM_DEVICE Steps& steps() { return steps_; }
 
  private:
   static HOTGEMM_DEVICE void release(SharedAddress empty, int rank) {

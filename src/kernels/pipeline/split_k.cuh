@@ -1,12 +1,12 @@
-// Where the partial sums of a tile meet. Octets of tokens are dealt to the blocks of a split in turn, and every warp
-// sends each octet straight from its registers to the block that owns it. Nothing is atomic, so the order is fixed.
+// Where the partial sums of a tile meet. Its n8 fragments are dealt to the blocks of a split in turn, and every warp
+// sends each one straight from its registers to its owner, through DSMEM. Nothing is atomic, so the order is fixed.
 #pragma once
 
 #include "kernels/epilogue/patch.cuh"
 
 namespace hotgemm {
 
-// Laid out as [owned octet][row group][slice][way] of patches.
+// The buffer is laid out as [owned fragment][row group][slice][partition of K] of patches.
 struct SplitKReduction {
   SharedAddress base;
   int fragments, row_groups, k_partitions;
@@ -14,6 +14,7 @@ struct SplitKReduction {
   int slice;       // this block's
   int first_rank;  // of slice 0 in the cluster
 
+  [[nodiscard]] HOTGEMM_DEVICE bool is_split() const { return split.value() > 1; }
   [[nodiscard]] HOTGEMM_DEVICE int owned() const {
     return split.divide(fragments - slice + split.value() - 1).quotient;
   }
@@ -27,13 +28,13 @@ struct SplitKReduction {
     ptx::fence_barrier_init();
   }
 
-  // Where a lane's sums of the first octet go, in a warp that has the tile's 16 rows from `row` on.
+  // Where a lane's sums of the first fragment go, in a warp that has the tile's 16 rows from `row` on.
   [[nodiscard]] HOTGEMM_DEVICE SharedAddress slot(int row, int k_partition) const {
     return base + row / kGroupRows * group_bytes() + (slice * k_partitions + k_partition) * kPatchBytes +
            fragment_offset(row % kGroupRows);
   }
 
-  // Sends sums_of(octet) for each octet. A branch an octet adds up, so the usual splits get code without any.
+  // Sends sums_of(fragment) for each fragment. A branch for each adds up, so the usual splits get code without any.
   template <int kFragments, class SumsOf>
   HOTGEMM_DEVICE void send(SharedAddress slot, SumsOf sums_of) const {
     if (kFragments <= 2 || split.value() > 2) return deal<kFragments>(slot, split.value(), slice, sums_of);
@@ -61,19 +62,18 @@ struct SplitKReduction {
 
   // Waits for other blocks' sums. This block's own need a barrier among its threads.
   HOTGEMM_DEVICE void wait() const {
-    if (split.value() > 1) ptx::barrier_wait(barrier(), 0);
+    if (is_split()) ptx::barrier_wait(barrier(), 0);
   }
 
-  // What one of a row group's `crew` warpgroups finishes, in a tile that starts at `token`.
-  [[nodiscard]] HOTGEMM_DEVICE Patches share_of(int group, int epilogue_rank, int epilogue_warpgroups,
-                                                int token) const {
+  // What one of a row group's 1, 2 or 4 epilogue warpgroups finishes, in a tile that starts at `token`.
+  [[nodiscard]] HOTGEMM_DEVICE Patches share_of(int group, int epilogue_rank, int warpgroups, int token) const {
     const int fragment_bytes = row_groups * group_bytes();
     return {base + epilogue_rank * fragment_bytes + group * group_bytes(),
-            (owned() - epilogue_rank + epilogue_warpgroups - 1) >> epilogue_warpgroups / 2,  // a crew is 1, 2 or 4
-            epilogue_warpgroups * fragment_bytes,
+            (owned() - epilogue_rank + warpgroups - 1) >> warpgroups / 2,
+            warpgroups * fragment_bytes,
             split.value() * k_partitions,
             token + 8 * (epilogue_rank * split.value() + slice),
-            8 * epilogue_warpgroups * split.value()};
+            8 * warpgroups * split.value()};
   }
 };
 

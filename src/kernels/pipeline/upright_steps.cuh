@@ -1,5 +1,5 @@
-// How a warpgroup of the upright kernel multiplies a step. These have the interface of the classes in steps.cuh, but
-// the seat's row is a token, and the sums' columns are rows of the weight.
+// How a warpgroup of the upright kernel multiplies a step. mainloop.cuh describes the interface. Here the context's
+// row is a token, and the accumulators' columns are rows of the weight.
 #pragma once
 
 #include "kernels/epilogue/upright_tma.cuh"
@@ -7,21 +7,21 @@
 
 namespace hotgemm {
 
-template <Format kFormat, int kMRepeat, int kRows>
-struct UprightPlainSteps : PlainSteps<kFormat, kMRepeat, kRows> {
-  using PlainSteps<kFormat, kMRepeat, kRows>::PlainSteps;
+template <class F, int kMRepeat, int kRows>
+struct UprightPlainSteps : PlainSteps<F, kMRepeat, kRows> {
+  using PlainSteps<F, kMRepeat, kRows>::PlainSteps;
 
-  template <class F>
-  HOTGEMM_DEVICE void with_variant(F f) const {
+  template <class Function>
+  HOTGEMM_DEVICE void with_variant(Function f) const {
     f(nullptr);
   }
 
   HOTGEMM_DEVICE void multiply(std::nullptr_t /*variant*/, SharedAddress stage, int /*next_step*/) {
     ptx::wgmma_fence();
 #pragma unroll
-    for (int s = 0; s < kMRepeat; ++s) {
-      const SharedAddress x = stage + (kRows + this->context.row + s * kRepeatRows) * kSlabRowBytes;
-      multiply_slabs<typename Dequantizer<kFormat>::Operand>(this->sums[s], x, stage, true);
+    for (int m = 0; m < kMRepeat; ++m) {
+      const SharedAddress x = stage + (kRows + this->context.row + m * kRepeatRows) * kSlabRowBytes;
+      multiply_slabs<MmaType<F>>(this->sums[m], x, stage, true);
     }
     ptx::wgmma_commit();
   }
@@ -47,32 +47,32 @@ class UprightBlockSteps {
     fetch_block_scales(step);
   }
 
-  template <class F>
-  HOTGEMM_DEVICE void with_variant(F f) const {
+  template <class Function>
+  HOTGEMM_DEVICE void with_variant(Function f) const {
     f(nullptr);
   }
 
   HOTGEMM_DEVICE void multiply(std::nullptr_t /*variant*/, SharedAddress stage, int next_step) {
 #pragma unroll
-    for (int s = 0; s < kMRepeat; ++s) {
+    for (int m = 0; m < kMRepeat; ++m) {
       partial_.pin();
       ptx::wgmma_fence();
-      multiply_slabs<e4m3>(partial_, stage + kXOffset + (context_.row + s * kRepeatRows) * kSlabRowBytes, stage, false);
+      multiply_slabs<e4m3>(partial_, stage + kXOffset + (context_.row + m * kRepeatRows) * kSlabRowBytes, stage, false);
       ptx::wgmma_commit();
       float factors[2][2];  // by token and half
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float& factor = factors[i / 2][i % 2];
-        factor = ptx::load_shared<float>(stage + x_scales_ + 4 * (s * kRepeatRows + i / 2 * 8)) * block_scales_[i % 2];
+        factor = ptx::load_shared<float>(stage + x_scales_ + 4 * (m * kRepeatRows + i / 2 * 8)) * block_scales_[i % 2];
         ptx::pin(factor);
       }
-      if (s == kMRepeat - 1) {
+      if (m == kMRepeat - 1) {
         fence_stage_reads();
         fetch_block_scales(next_step);
       }
       ptx::wgmma_wait<0>();
       partial_.pin();
-      sums[s].for_each([&](float& sum, int fragment, int e) {
+      sums[m].for_each([&](float& sum, int fragment, int e) {
         sum = fmaf(partial_.fragments[fragment][e], factors[e / 2][fragment / (kRows / 16)], sum);
       });
     }
@@ -95,8 +95,8 @@ class UprightBlockSteps {
   Accumulator<float, kRows> partial_ = {};
 };
 
-template <Format kFormat, int kMRepeat, int kRows>
-using UprightStepsOf = std::conditional_t<is_16_bit(kFormat), UprightPlainSteps<kFormat, kMRepeat, kRows>,
-                                          UprightBlockSteps<kMRepeat, kRows>>;
+template <class F, int kMRepeat, int kRows>
+using UprightMainloop = Mainloop<F, std::conditional_t<F::format().has_blocks(), UprightBlockSteps<kMRepeat, kRows>,
+                                                       UprightPlainSteps<F, kMRepeat, kRows>>>;
 
 }  // namespace hotgemm

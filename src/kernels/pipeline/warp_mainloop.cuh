@@ -4,8 +4,9 @@
 #include <hotgemm/tile/accumulator.cuh>
 #include <hotgemm/tile/slab.cuh>
 
-#include "formats/formats.cuh"
-#include "kernels/params.h"
+#include "formats/dense.h"
+#include "formats/dequantize.cuh"
+#include "kernels/sm80/portable.h"
 
 namespace hotgemm {
 
@@ -16,16 +17,16 @@ struct StepSlabs {
   int index;
 };
 
-template <Format kFormat, int kRows, int kTokens>
+template <class F, int kRows, int kTokens>
 class WarpMainloop {
  public:
   // `corner` is the warp's own part of the tile.
   HOTGEMM_DEVICE WarpMainloop(const PortableParams& p, const Tile& corner) : p_(p), corner_(corner) {}
 
   HOTGEMM_DEVICE void multiply(const StepSlabs& step) {
-    if constexpr (is_dequantized(kFormat)) {
+    if constexpr (F::format().is_dequantized()) {
       multiply_dequantized(step);
-    } else if constexpr (is_promoted(kFormat)) {
+    } else if constexpr (F::format().is_promoted()) {
       multiply_promoted(step);
     } else {
       multiply_slabs(sums_, step.weight, step.x);
@@ -33,11 +34,11 @@ class WarpMainloop {
   }
 
   [[nodiscard]] HOTGEMM_DEVICE float4 sums(int tile, int fragment) const {
-    return to_floats<kFormat>(sums_[tile].fragments[fragment]);
+    return sums_[tile].floats(fragment, F::format().weight.unit);
   }
 
  private:
-  using Operand = typename Dequantizer<kFormat>::Operand;
+  using Operand = MmaType<F>;
   static constexpr int kTiles = kRows / 16;
   using AllSums = Accumulator<SumOf<Operand>, kTokens>[kTiles];
 
@@ -90,46 +91,53 @@ class WarpMainloop {
     return p_.epilogue.rows.in_weight(corner_.row + 16 * tile + 8 * lower + lane_index() / 4);
   }
 
-  [[nodiscard]] HOTGEMM_DEVICE Dequantizer<kFormat> dequantizer(int row, int step, int quarter) const {
-    if constexpr (is_int4(kFormat)) {
-      const int64_t group = (4 * step + quarter) * p_.scales.groups_per_step / 4;
-      const auto* entries = static_cast<const uint32_t*>(p_.scales.weight);
-      return Dequantizer<kFormat>(ptx::load_global<uint32_t>(entries + group * p_.scales.weight_pitch + row));
+  // For a row's columns from one quarter of a step on.
+  [[nodiscard]] HOTGEMM_DEVICE auto dequantizer(int row, int step, int quarter) const {
+    if constexpr (F::format().has_groups()) {
+      const int64_t entry = (4 * step + quarter) * p_.scales.entries_per_step / 4;
+      return
+          typename F::Dequantizer(ptx::load_global<uint32_t>(p_.scales.entries + entry * p_.scales.entry_pitch + row));
     } else {
-      return {};
+      return typename F::Dequantizer{};
     }
   }
 
+  // A format with fixed groups needs to know the mma as a constant.
   HOTGEMM_DEVICE void multiply_dequantized(const StepSlabs& step) {
-#pragma unroll 1
+    constexpr int kRowBytes = F::format().step().weight_row_bytes;
+#pragma unroll(F::format().scales.group != 0 ? 2 : 1)
     for (int half = 0; half < 2; ++half) {
-      uint4 weights[kTiles][kMmasPerSlab];
+      uint4 a[kTiles][kMmasPerSlab];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        const uint4 words = Slab<64>{step.weight}.fragment(16 * tile, 32 * half);
+        uint4 words = {};
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const Dequantizer<kFormat> dequantizers[2] = {dequantizer(weight_row(tile, 0), step.index, 2 * half + i),
-                                                        dequantizer(weight_row(tile, 1), step.index, 2 * half + i)};
-          dequantize_fragments(weights[tile] + 2 * i, dequantizers, i == 0 ? words.x : words.z,
-                               i == 0 ? words.y : words.w);
+        for (int i = 0; i < kMmasPerSlab; i += 2) {
+          const int mma = (F::format().scales.group != 0 ? half * kMmasPerSlab : 0) + i;
+          if (i % kMmasPerLoad<F> == 0) {
+            words = Slab<kRowBytes>{step.weight}.fragment(16 * tile, half * kRowBytes / 2 + i / kMmasPerLoad<F> * 32);
+          }
+          const typename F::Dequantizer rows[2] = {dequantizer(weight_row(tile, 0), step.index, 2 * half + i / 2),
+                                                   dequantizer(weight_row(tile, 1), step.index, 2 * half + i / 2)};
+          a[tile][i] = dequantize_fragment<F>(rows, words, mma);
+          a[tile][i + 1] = dequantize_fragment<F>(rows, words, mma + 1);
         }
       }
-      multiply_fragments(sums_, [&](int tile, int i) { return weights[tile][i]; }, step.x + half * step.x_slab_bytes);
+      multiply_fragments(sums_, [&](int tile, int i) { return a[tile][i]; }, step.x + half * step.x_slab_bytes);
     }
   }
 
   [[nodiscard]] HOTGEMM_DEVICE float block_scales(int tile, int fragment, int e, int step) const {
-    const int token = lesser(corner_.token + 8 * fragment + lane_index() % 4 * 2 + e % 2, p_.epilogue.tokens - 1);
-    const auto* weight = static_cast<const float*>(p_.scales.weight);
-    return ptx::load_global<float>(weight + (weight_row(tile, e / 2) / kScaleBlock * p_.scales.weight_pitch + step)) *
+    const int token = lesser(corner_.token + 8 * fragment + lane_index() % 4 * 2 + e % 2, corner_.token_end - 1);
+    return ptx::load_global<float>(p_.scales.entries +
+                                   (weight_row(tile, e / 2) / kScaleBlock * p_.scales.entry_pitch + step)) *
            ptx::load_global<float>(p_.scales.x + int64_t{step} * p_.scales.x_pitch + token);
   }
 
   // One round for each order of product, the least significant first. Only fp32 has more than one.
   HOTGEMM_DEVICE void multiply_promoted(const StepSlabs& step) {
 #pragma unroll
-    for (int order = geometry(kFormat).x_slabs - 1; order >= 0; --order) {
+    for (int order = F::format().step().x_slabs - 1; order >= 0; --order) {
       AllSums partial = {};
 #pragma unroll
       for (int i = 0; i <= order; ++i) {
@@ -139,7 +147,7 @@ class WarpMainloop {
       for (int tile = 0; tile < kTiles; ++tile) {
         sums_[tile].for_each([&](float& sum, int fragment, int e) {
           float factor = kFp8Factor * worth_of_order(order);
-          if constexpr (kFormat == Format::kFp8Block) factor *= block_scales(tile, fragment, e, step.index);
+          if constexpr (F::format().has_blocks()) factor *= block_scales(tile, fragment, e, step.index);
           sum = fmaf(partial[tile].fragments[fragment][e], factor, sum);
         });
       }

@@ -1,17 +1,18 @@
-// A narrow block's own copy of a lone token, normed or quantized. That every block repeats this work costs less than a
-// kernel ahead of the product would. The copy lies beside the ring, and covers the block's slice of K.
+// The fused prologue: a narrow block norms or quantizes a lone token for itself. That every block repeats this work
+// costs less than a kernel ahead of the product would. The result lies beside the ring, and covers the block's slice of
+// K.
 #pragma once
 
-#include "formats/formats.cuh"
 #include "kernels/epilogue/header_scales.cuh"
-#include "kernels/pipeline/producer.cuh"
 #include "kernels/prologue/norm_quant.cuh"
+#include "kernels/scheduler/scheduler.cuh"
+#include "kernels/sm90/narrow.h"
 
 namespace hotgemm {
 
-template <Activations kTo, class T, bool kNormed>
+template <XQuantization kTo, class T, bool kNormed>
 HOTGEMM_DEVICE void fused_prologue_as(const SwappedParams& p, StepRange steps, int threads) {
-  constexpr bool kQuantizes = kTo != Activations::kUnchanged;
+  constexpr bool kQuantizes = kTo != XQuantization::kNone;
   constexpr int kStepColumns = kNarrowTokenBytes / (kQuantizes ? 1 : 2);
   constexpr int kDtype = std::is_same_v<T, f16> ? HOTGEMM_F16 : HOTGEMM_BF16;
   const int stride = 8 * threads;
@@ -38,15 +39,15 @@ HOTGEMM_DEVICE void fused_prologue_as(const SwappedParams& p, StepRange steps, i
     encode_run<kTo>(runs.values[0], k, factor, kDtype, store);
     if (k + stride < columns) encode_run<kTo>(runs.values[1], k + stride, factor, kDtype, store);
   }
-  ptx::sync_threads(1, threads);
+  ptx::sync_threads(kConsumersBarrier, threads);
 }
 
 // The block's first `threads` threads call it.
-template <Format kFormat>
+template <class F>
 HOTGEMM_DEVICE void fused_prologue(const SwappedParams& p, StepRange steps, int threads) {
-  constexpr Activations kTo = geometry(kFormat).activations;
-  if constexpr (is_int4(kFormat)) {
-    fused_prologue_as<kTo, typename Dequantizer<kFormat>::Operand, true>(p, steps, threads);
+  constexpr XQuantization kTo = F::format().x_quantization();
+  if constexpr (kTo == XQuantization::kNone) {
+    fused_prologue_as<kTo, MmaType<F>, true>(p, steps, threads);
   } else if (p.raw.x.dtype == HOTGEMM_F16) {
     p.raw.normed() ? fused_prologue_as<kTo, f16, true>(p, steps, threads)
                    : fused_prologue_as<kTo, f16, false>(p, steps, threads);

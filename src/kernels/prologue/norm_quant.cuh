@@ -4,6 +4,7 @@
 #include <hotgemm/tile/slab.cuh>
 
 #include "kernels/element.cuh"
+#include "kernels/prologue/params.h"
 #include "kernels/sizes.h"
 
 namespace hotgemm {
@@ -25,11 +26,11 @@ struct TokenStatistics {
     }
   }
 
-  // Combines the block's first `threads` threads, through kStatisticsBytes of shared memory and named barrier 1.
+  // Combines the block's first `threads` threads, through kStatisticsBytes of shared memory.
   HOTGEMM_DEVICE void combine_block(int threads, SharedAddress parts) {
     combine(kWarpThreads);
     if (lane_index() == 0) ptx::store_shared(parts + ptx::thread_index() / 4, float2{squares, largest});
-    ptx::sync_threads(1, threads);
+    ptx::sync_threads(kConsumersBarrier, threads);
     const int warp = lane_index() % (kPrepareMaxThreads / kWarpThreads);
     const float2 part = warp * kWarpThreads < threads ? ptx::load_shared<float2>(parts + 8 * warp) : float2{};
     *this = {part.x, part.y};
@@ -42,9 +43,9 @@ struct TokenStatistics {
 };
 
 // Values are multiplied by the factor to become codes, and codes by the scale to become normed values.
-template <Activations kTo>
+template <XQuantization kTo>
 struct Scaling {
-  static constexpr float kLargestCode = kTo == Activations::kInt8 ? 127 : 448;
+  static constexpr float kLargestCode = kTo == XQuantization::kInt8 ? 127 : 448;
 
   float largest;
 
@@ -96,23 +97,23 @@ struct Runs {
   }
 };
 
-// It may go ahead of the wait for the previous kernel.
+// This may go ahead of the wait for the previous kernel.
 HOTGEMM_DEVICE void prefetch_gain(const RawX& raw, int threads) {
   if (!raw.normed()) return;
   for (int k = 32 * ptx::thread_index(); k < raw.k; k += 32 * threads) ptx::prefetch_l2(address_of(raw.gain, 0, 0, k));
 }
 
 // Rounds run * factor, and calls store(offset, word) with each word of the result and its place in the token's row.
-template <Activations kTo, class Store>
+template <XQuantization kTo, class Store>
 HOTGEMM_DEVICE void encode_run(const float (&run)[8], int k, float factor, int dtype, Store store) {
   const auto v = [&](int i) { return run[i] * factor; };
-  if constexpr (kTo == Activations::kInt8) {
+  if constexpr (kTo == XQuantization::kInt8) {
     const auto pair = [&](int i) {
       return ptx::permute_bytes(ptx::round_to_int(v(i)), ptx::round_to_int(v(i + 1)), 0x40);
     };
     const auto word = [&](int i) { return ptx::permute_bytes(pair(i), pair(i + 2), 0x5410); };
     store(int64_t{k}, uint2{word(0), word(4)});
-  } else if constexpr (kTo != Activations::kUnchanged) {
+  } else if constexpr (kTo != XQuantization::kNone) {
     const auto pair = [&](int i) { return ptx::round_pair_to_e4m3(v(i), v(i + 1)); };
     store(int64_t{k}, uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16});
   } else if (dtype == HOTGEMM_F32) {

@@ -2,13 +2,12 @@
 // lets the product start at once, so that weights stream while it works.
 #pragma once
 
-#include "formats/packed_layout.h"
 #include "kernels/prologue/norm_quant.cuh"
 
 namespace hotgemm {
 
 // One thread's part of one token. It holds a lap of the row in registers, and reads the rest of a long row twice.
-template <Activations kTo, class T>
+template <XQuantization kTo, class T>
 class TokenPreparer {
  public:
   HOTGEMM_DEVICE TokenPreparer(const PrepareParams& p, int index)
@@ -33,7 +32,7 @@ class TokenPreparer {
 
  private:
   static constexpr int kRuns = std::is_void_v<T> ? 1 : 2;
-  static constexpr bool kOneScale = kTo == Activations::kInt8 || kTo == Activations::kFp8;
+  static constexpr bool kOneScale = kTo == XQuantization::kInt8 || kTo == XQuantization::kFp8;
 
   [[nodiscard]] HOTGEMM_DEVICE int padded_k() const { return round_up(p_.raw.k, kScaleBlock); }
   static HOTGEMM_DEVICE int column(int lap, int run) {
@@ -65,7 +64,7 @@ class TokenPreparer {
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
       const int k = column(lap, r);
-      if constexpr (kTo == Activations::kFp8Block) factor = scale_block(runs_.values[r], k);
+      if constexpr (kTo == XQuantization::kFp8Block) factor = scale_block(runs_.values[r], k);
       if (k < padded_k()) encode_run<kTo>(runs_.values[r], k, factor, p_.raw.x.dtype, store);
     }
   }
@@ -77,7 +76,7 @@ class TokenPreparer {
   Runs<T, kRuns> runs_ = {};
 };
 
-template <Activations kTo, class T>
+template <XQuantization kTo, class T>
 __global__ void __launch_bounds__(kPrepareMaxThreads, 2) prepare(const __grid_constant__ PrepareParams p) {
   ptx::let_next_grid_start();
   prefetch_gain(p.raw, ptx::block_threads());

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/element.cuh"
-#include "kernels/sizes.h"
+#include "kernels/prologue/params.h"
 
 namespace hotgemm {
 
@@ -30,12 +30,12 @@ HOTGEMM_DEVICE void split_in_three(uint32_t bits, uint32_t (&terms)[3]) {
   }
 }
 
-// kFormat is kF16 for any 16-bit type, kTf32 for a plain copy of fp32, or kF32 for the split.
-template <Format kFormat>
+// F is F16 for any 16-bit type, Tf32 for a plain copy of fp32, or F32 for the split.
+template <class F>
 __global__ void __launch_bounds__(kRelayoutThreads) relayout(const __grid_constant__ RelayoutParams p) {
-  using Element = std::conditional_t<is_16_bit(kFormat), uint16_t, uint32_t>;
+  using Element = std::conditional_t<F::format().is_16_bit(), uint16_t, uint32_t>;
   constexpr int kBytes = sizeof(Element);
-  constexpr int kRun = kFormat == Format::kTf32 ? 4 : 8;  // elements that a thread writes together
+  constexpr int kRun = F::format().x == XType::kTf32 ? 4 : 8;  // elements that a thread writes together
   constexpr int kLines = kRelayoutThreads / kRelayoutTile;
   const auto cell = [](int row, int k) { return ptx::shared_base() + (row * (kRelayoutTile + 1) + k) * 4; };
 
@@ -79,9 +79,9 @@ __global__ void __launch_bounds__(kRelayoutThreads) relayout(const __grid_consta
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         v[i][0] = ptx::load_shared<uint32_t>(cell(row, k + i));
-        if constexpr (kFormat == Format::kF32) split_in_three(v[i][0], v[i]);
+        if constexpr (F::format().x == XType::kF32) split_in_three(v[i][0], v[i]);
       }
-      constexpr int kTerms = geometry(kFormat).x_slabs;
+      constexpr int kTerms = F::format().step().x_slabs;
       uint8_t* to = p.to + (int64_t{batch} * p.rows + corner.x + row) * p.row_bytes +
                     (int64_t{corner.y} * kTerms + k) * (16 / kRun);
 #pragma unroll

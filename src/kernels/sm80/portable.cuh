@@ -1,9 +1,15 @@
 // The portable family: cp.async, ldmatrix and mma.sync, for every GPU from sm_80 on and for operands at any strides.
-// In a square tile, warps divide rows and tokens. In a narrow one, they take turns along K.
+//
+//     A square tile: warps divide rows and tokens.      A narrow one: they take turns along K.
+//              +--------+--------+                               +---+---+---+---+---+---+
+//     64 rows  | warp 0 | warp 2 |                      32 rows  | 0 | 1 | 2 | 3 | 0 | 1 | ...
+//     64 rows  | warp 1 | warp 3 |                               +---+---+---+---+---+---+
+//              +--------+--------+
 #pragma once
 
 #include "kernels/epilogue/generic.cuh"
 #include "kernels/pipeline/warp_mainloop.cuh"
+#include "kernels/scheduler/dense.cuh"
 
 namespace hotgemm {
 
@@ -21,7 +27,7 @@ __device__ __noinline__ void gather(SharedAddress to, const uint8_t* from, int64
 
 // One of kThreads threads that copy kRows rows of an operand, step by step. Rows past its end repeat the last or
 // are skipped, and columns past its end are zero.
-template <Format kFormat, int kRows, int kSlabs, int kRowBytes, int kThreads>
+template <class F, int kRows, int kSlabs, int kRowBytes, int kThreads>
 class Copier {
  public:
   HOTGEMM_DEVICE Copier(const Operand& operand, const Rows& rows, int batch, int first_row)
@@ -32,10 +38,10 @@ class Copier {
     }
   }
 
-  // kRegular promises that the operand is.
+  // kRegular is the caller's promise that the operand is regular, which leaves out the code for any other.
   template <bool kRegular>
   HOTGEMM_DEVICE void copy(SharedAddress to, int step) const {
-    using Element = std::conditional_t<kFormat == Format::kTf32, uint32_t, uint16_t>;
+    using Element = std::conditional_t<F::format().x == XType::kTf32, uint32_t, uint16_t>;
     constexpr int kBytes = sizeof(Element);
     const int64_t start = int64_t{step} * kSlabs * kRowBytes;
     if (kRegular && start + kSlabs * kRowBytes <= operand_.row_bytes) {
@@ -58,14 +64,14 @@ class Copier {
  private:
   static constexpr int kLapRows = kThreads * 16 / kRowBytes;
   static constexpr int kLaps = kRows / kLapRows;
-  // A narrow tile's x. With few tokens, every block would ask L2 for the same line sixteen times over.
+  // This is so for a narrow tile's x. With few tokens, every block would ask L2 for the same line sixteen times over.
   static constexpr bool kSkipsSpareRows = kRows <= 16;
 
   static HOTGEMM_DEVICE int row() { return ptx::thread_index() % kThreads * 16 / kRowBytes; }
   static HOTGEMM_DEVICE int byte() { return ptx::thread_index() * 16 % kRowBytes; }
 
-  template <class F>
-  HOTGEMM_DEVICE void for_each_run(SharedAddress to, F f) const {
+  template <class Function>
+  HOTGEMM_DEVICE void for_each_run(SharedAddress to, Function f) const {
 #pragma unroll
     for (int i = 0; i < kSlabs * kLaps; ++i) {
       const int slab = i / kLaps, lap = i % kLaps;
@@ -80,22 +86,22 @@ class Copier {
   const uint8_t* from_[kLaps];
 };
 
-template <Format kFormat, int kRows, int kTokens>
-__global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).threads(), 1)
+template <class F, int kRows, int kTokens>
+__global__ void __launch_bounds__(portable_shape(F::format(), kRows, kTokens).threads(), 1)
     portable(const __grid_constant__ PortableParams p) {
-  static constexpr PortableShape kShape = portable_shape(kFormat, kRows, kTokens);
-  static constexpr Geometry kStep = geometry(kFormat);
+  static constexpr PortableShape kShape = portable_shape(F::format(), kRows, kTokens);
+  static constexpr Geometry kStep = F::format().step();
   constexpr int kWarpRows = kRows / kShape.row_warps;
   constexpr int kWarpTokens = kTokens / kShape.token_warps;
   constexpr int kPartitionThreads = kShape.threads() / kShape.k_partitions;
   constexpr int kXOffset = kRows * kStep.weight_bytes();
-  constexpr bool kMayGather = is_16_bit(kFormat) || kFormat == Format::kTf32;
+  constexpr bool kMayGather = F::format().is_16_bit() || F::format().x == XType::kTf32;
   constexpr int kRowGroups = ceil_div(kRows, kGroupRows);
   constexpr int kFragmentBytes =
-      kRowGroups * kShape.k_partitions * kPatchBytes;  // patches lie as [octet][row group][way]
+      kRowGroups * kShape.k_partitions * kPatchBytes;  // patches lie as [fragment][row group][partition of K]
   static_assert(kShape.stages >= 2 && kTokens / 8 * kFragmentBytes <= kShape.shared_bytes());
 
-  const int warp = warp_index();
+  const int warp = warp_index(), steps = p.scheduler.steps;
   const int row = warp % kShape.row_warps * kWarpRows;
   const int token = warp / kShape.row_warps % kShape.token_warps * kWarpTokens;
   const int k_partition = warp * kWarpThreads / kPartitionThreads;
@@ -104,34 +110,32 @@ __global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).thread
   ptx::wait_for_previous_grid();
   ptx::let_next_grid_start();
 
-#pragma unroll 1
-  for (int unit = ptx::block_index(); unit < p.order.units; unit += ptx::grid_blocks()) {
-    const Tile tile = p.order.at(unit, {});
-    WarpMainloop<kFormat, kWarpRows, kWarpTokens> product(p, {tile.batch, tile.row + row, tile.token + token});
+  DenseScheduler<kPersistent>(p.scheduler).for_each([&](const Tile& tile, bool /*last*/) {
+    WarpMainloop<F, kWarpRows, kWarpTokens> mainloop(p, tile.shifted(row, token));
 
-    const Copier<kFormat, kRows, kStep.weight_slabs, kStep.weight_row_bytes, kPartitionThreads> weight(
+    const Copier<F, kRows, kStep.weight_slabs, kStep.weight_row_bytes, kPartitionThreads> weight(
         p.weight, p.epilogue.rows, tile.batch, tile.row);
-    const Copier<kFormat, kTokens, kStep.x_slabs, kSlabRowBytes, kPartitionThreads> x(
-        p.x, {p.epilogue.tokens, false, 0}, tile.batch, tile.token);
+    const Copier<F, kTokens, kStep.x_slabs, kSlabRowBytes, kPartitionThreads> x(p.x, {tile.token_end, false, 0},
+                                                                                tile.batch, tile.token);
 
     const auto multiply_all = [&](auto regular) {
       constexpr int kAhead = (kShape.stages - 1) * kShape.k_partitions;
       SharedAddress filling = first_slot;
 #pragma unroll 1
-      for (int first = -kAhead; first < p.steps; first += kShape.k_partitions) {
+      for (int first = -kAhead; first < steps; first += kShape.k_partitions) {
         ptx::copy_wait<kShape.stages - 2>();
         ptx::sync_block();
         const int step = first + k_partition;
-        if (step + kAhead < p.steps) {
+        if (step + kAhead < steps) {
           weight.template copy<regular.value>(filling, step + kAhead);
           x.template copy<regular.value>(filling + kXOffset, step + kAhead);
         }
         ptx::copy_commit();
         // The slot that is next to be filled is the one whose turn it is.
         filling = filling == last_slot ? first_slot : filling + kShape.k_partitions * kShape.step_bytes;
-        if (step >= 0 && step < p.steps) {
-          product.multiply({filling + row * kStep.weight_row_bytes, filling + kXOffset + token * kSlabRowBytes,
-                            kRows * kStep.weight_row_bytes, kTokens * kSlabRowBytes, step});
+        if (step >= 0 && step < steps) {
+          mainloop.multiply({filling + row * kStep.weight_row_bytes, filling + kXOffset + token * kSlabRowBytes,
+                             kRows * kStep.weight_row_bytes, kTokens * kSlabRowBytes, step});
         }
       }
     };
@@ -150,7 +154,7 @@ __global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).thread
 #pragma unroll
       for (int fragment = 0; fragment < kWarpTokens / 8; ++fragment) {
         ptx::store_shared(patches + fragment * kFragmentBytes + fragment_offset(row % kGroupRows + 16 * t),
-                          product.sums(t, fragment));
+                          mainloop.sums(t, fragment));
       }
     }
     ptx::sync_block();
@@ -162,13 +166,12 @@ __global__ void __launch_bounds__(portable_shape(kFormat, kRows, kTokens).thread
     for (int job = warp / 4; job < kRowGroups * kParts; job += kWarpgroups) {
       const int group = job % kRowGroups;
       const int part = job / kRowGroups;
-      const GenericEpilogue<kFormat, 2> generic(p.epilogue, tile.batch, tile.row + group * kGroupRows,
-                                                lesser(kRows, kGroupRows));
-      generic.finish({ptx::shared_base() + part * kFragmentBytes + group * kShape.k_partitions * kPatchBytes,
-                      kTokens / 8 / kParts, kParts * kFragmentBytes, kShape.k_partitions, tile.token + 8 * part,
-                      8 * kParts});
+      const GenericEpilogue<F, 2> epilogue(p.epilogue, tile.shifted(group * kGroupRows), lesser(kRows, kGroupRows));
+      epilogue.finish({ptx::shared_base() + part * kFragmentBytes + group * kShape.k_partitions * kPatchBytes,
+                       kTokens / 8 / kParts, kParts * kFragmentBytes, kShape.k_partitions, tile.token + 8 * part,
+                       8 * kParts});
     }
-  }
+  });
 }
 
 }  // namespace hotgemm

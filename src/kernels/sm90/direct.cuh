@@ -2,13 +2,19 @@
 //
 // A block has 16 or 32 rows, and the warps of a cluster take turns at chunks of 64 along K. The order of K inside an
 // mma is free as long as both operands agree, so a lane reads 16 contiguous bytes of each.
+//
+//                K:  block 0 of the cluster |  block 1
+//                   +-----+-----+-----+-----+-----+-----+-----+-----+-----+--
+//         kRows     |  0  |  1  |  2  |  3  |  0  |  1  |  2  |  3  |  0  |  ...   which warp takes each chunk
+//                   +-----+-----+-----+-----+-----+-----+-----+-----+-----+--
 #pragma once
 
 #include <hotgemm/tile/accumulator.cuh>
 
-#include "formats/formats.cuh"
 #include "kernels/epilogue/generic.cuh"
 #include "kernels/pipeline/split_k.cuh"
+#include "kernels/scheduler/dense.cuh"
+#include "kernels/sm90/direct.h"
 
 namespace hotgemm {
 
@@ -31,8 +37,11 @@ struct Reader {
   }
 };
 
+// Whether a kernel gets by with 64 registers, so that an SM holds two full blocks.
+HOTGEMM_CONSTEXPR bool direct_is_light(int rows, int depth) { return rows * depth == 16; }
+
 // Each warp keeps kDepth chunks in flight.
-template <Format kFormat, int kRows, int kTokens, int kDepth>
+template <class F, int kRows, int kTokens, int kDepth>
 __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light(kRows, kDepth) ? 2 : 1)
     direct(const __grid_constant__ DirectParams p) {
   constexpr int kTiles = kRows / 16;
@@ -40,11 +49,11 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
 
   const int warp = warp_index();
   const int warps = ptx::block_threads() / kWarpThreads;
-  const auto [unit, slice] = p.split.divide(ptx::block_index());
-  const auto [batch, row_tile] = p.row_tiles.divide(unit);
-  const Tile tile{batch, row_tile * kRows, 0};
+  const DenseScheduler<kSplitK | kOneTileOfTokens> scheduler(p.scheduler);
+  const Tile tile = scheduler.first();
+  const int batch = tile.batch, slice = scheduler.slice();
   const auto row_bytes = static_cast<uint32_t>(p.weight.row_bytes);
-  const uint32_t stride = p.split.value() * warps * 128;
+  const uint32_t stride = p.scheduler.split.value() * warps * 128;
   uint32_t offset = (slice * warps + warp) * 128 + lane_index() % 4 * 16;
 
   // Rows and tokens past the end repeat the last, and their results are dropped.
@@ -65,16 +74,15 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
 #pragma unroll
   for (int slot = 0; slot < kDepth; ++slot) read_weight(slot, offset + slot * stride);
 #pragma unroll
-  for (int i = 0; i < kFragments; ++i)
-    x.rows[i] = p.x.row(batch, lesser(8 * i + lane_index() / 4, p.epilogue.tokens - 1));
+  for (int i = 0; i < kFragments; ++i) x.rows[i] = p.x.row(batch, lesser(8 * i + lane_index() / 4, tile.token_end - 1));
 
-  // Shared memory holds every warp's sums as they lie in its registers, and then the inbox.
+  // Shared memory holds every warp's sums as they lie in its registers, and then the reduction.
   constexpr int kSumsBytes = kWarpThreads * sizeof(float4);
   constexpr int kWarpBytes = kTiles * kFragments * kSumsBytes;
   const SharedAddress warp_sums = ptx::shared_base() + kHeaderBytes + lane_index() * sizeof(float4);
   const SplitKReduction reduction{
-      ptx::shared_base() + kHeaderBytes + warps * kWarpBytes, kFragments, 1, 1, p.split, slice, 0};
-  const bool split = p.split.value() > 1;
+      ptx::shared_base() + kHeaderBytes + warps * kWarpBytes, kFragments, 1, 1, p.scheduler.split, slice, 0};
+  const bool split = reduction.is_split();
   if (split) {
     if (ptx::thread_index() == 0) reduction.open(kTiles);
     ptx::cluster_arrive();
@@ -98,7 +106,7 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
         const int half = i / (kTiles * kFragments), t = i / kFragments % kTiles, fragment = i % kFragments;
         const uint4 upper = weight.chunks[slot][2 * t][half], lower = weight.chunks[slot][2 * t + 1][half];
         const uint4 b = x.chunks[slot][fragment][half];
-        using T = typename Dequantizer<kFormat>::Operand;
+        using T = MmaType<F>;
         ptx::mma<T>(sums[t].fragments[fragment], {upper.x, lower.x, upper.y, lower.y}, {b.x, b.y});
         ptx::mma<T>(sums[t].fragments[fragment], {upper.z, lower.z, upper.w, lower.w}, {b.z, b.w});
       }
@@ -109,14 +117,13 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
 
 #pragma unroll
   for (int i = 0; i < kTiles * kFragments; ++i) {
-    ptx::store_shared(warp_sums + warp * kWarpBytes + i * kSumsBytes,
-                      to_floats<kFormat>(sums[i / kFragments].fragments[i % kFragments]));
+    ptx::store_shared(warp_sums + warp * kWarpBytes + i * kSumsBytes, sums[i / kFragments].floats(i % kFragments));
   }
   ptx::sync_block();
   if (split) ptx::cluster_wait();
   if (warp >= 4) return;
 
-  const GenericEpilogue<kFormat, 1> generic(p.epilogue, tile.batch, tile.row, kRows);
+  const GenericEpilogue<F, 1> epilogue(p.epilogue, tile, kRows);
   if (warp < kTiles) {
     reduction.send<kFragments>(reduction.slot(16 * warp, 0), [&](int fragment) {
       float4 total{};
@@ -129,9 +136,9 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
       return total;
     });
   }
-  ptx::sync_threads(1, kWarpgroupThreads);
+  ptx::sync_threads(kConsumersBarrier, kWarpgroupThreads);
   reduction.wait();
-  generic.finish(reduction.share_of(0, 0, 1, tile.token));
+  epilogue.finish(reduction.share_of(0, 0, 1, tile.token));
 }
 
 }  // namespace hotgemm

@@ -1,83 +1,91 @@
-// The wide family, for prefill: persistent blocks, whose two warpgroups divide a tile's rows.
+// The wide family, for prefill: persistent blocks, with the weight on wgmma's 64-row side.
+//
+//                     kTokens, in steps of 8
+//                  +--------------------------+
+//        64 rows   |  warpgroup 0             |  \  one repeat
+//        64 rows   |  warpgroup 1             |  /  along M
+//                  +--------------------------+
+//        64 rows   |  warpgroup 0             |     a second, where kRows is 256;
+//        64 rows   |  warpgroup 1             |     under a gate, the first one's partners
+//                  +--------------------------+
 #pragma once
 
 #include "kernels/epilogue/tma.cuh"
-#include "kernels/pipeline/mainloop.cuh"
 #include "kernels/pipeline/persistent.cuh"
+#include "kernels/pipeline/wgmma_steps.cuh"
 
 namespace hotgemm {
 
-// The long way out, for any epilogue and any output: through patches, 64 rows by 64 tokens at a time.
-template <Format kFormat, int kMRepeat, int kTokens, class Product>
-HOTGEMM_DEVICE void finish_through_patches(const EpilogueParams& epilogue, const Product& product, const Tile& corner,
+// For any epilogue and any output: through patches, 64 rows by up to 64 tokens at a time.
+template <class F, int kMRepeat, int kTokens, class Mainloop>
+HOTGEMM_DEVICE void finish_through_patches(const EpilogueParams& p, const Mainloop& mainloop, const Tile& corner,
                                            SharedAddress staging, int barrier) {
-  constexpr int kFragments = kTokens / 8;
-  constexpr int kRoundFragments = staging_bytes(kFormat, kMRepeat * kRepeatRows, kTokens) / kPatchBytes;
+  constexpr int kRows = kMRepeat * kRepeatRows, kFragments = kTokens / 8;
+  constexpr int kRoundFragments = staging_bytes(F::format(), kRows, kTokens) / kPatchBytes;
   constexpr int kRounds = ceil_div(kFragments, kRoundFragments);
   const SharedAddress to = staging + fragment_offset(ptx::thread_index() / kWarpThreads % 4 * 16);
 #pragma unroll
-  for (int s = 0; s < kMRepeat; ++s) {
-    const GenericEpilogue<kFormat, wide_batch(kMRepeat * kRepeatRows, kTokens)> generic(epilogue, corner.batch,
-                                                                                        corner.row + s * kRepeatRows);
+  for (int m = 0; m < kMRepeat; ++m) {
+    const GenericEpilogue<F, wide_batch(kRows, kTokens)> epilogue(p, corner.shifted(m * kRepeatRows));
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       ptx::sync_threads(barrier, kWarpgroupThreads);
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        if (i / kRoundFragments == round) ptx::store_shared(to + i % kRoundFragments * kPatchBytes, product.sums(s, i));
+        if (i / kRoundFragments == round)
+          ptx::store_shared(to + i % kRoundFragments * kPatchBytes, mainloop.sums(m, i));
       }
       ptx::sync_threads(barrier, kWarpgroupThreads);
       const int first = round * kRoundFragments;
-      generic.finish(
+      epilogue.finish(
           {staging, lesser(kRoundFragments, kFragments - first), kPatchBytes, 1, corner.token + 8 * first, 8});
       ptx::sync_warp();
     }
   }
 }
 
-// The short way out, for one warpgroup's part of every tile.
-template <Format kFormat, int kMRepeat, int kTokens, class Product, class ForEachTile>
-HOTGEMM_DEVICE void run_with_tma_epilogue(const PersistentParams& p, Product& product, Ring& ring, int group,
-                                          SharedAddress staging, ForEachTile for_each_tile) {
-  constexpr bool kDefersStores = can_hold_a_tile(kFormat, kMRepeat * kRepeatRows, kTokens);
+// One warpgroup's part of every tile. Where registers allow, a tile's results leave during the next one's first steps.
+template <class F, int kMRepeat, int kTokens, class Mainloop, class Scheduler>
+HOTGEMM_DEVICE void run_with_tma_epilogue(const PersistentParams& p, Mainloop& mainloop, Ring& ring, int warpgroup,
+                                          SharedAddress staging, const Scheduler& scheduler) {
+  constexpr bool kDefersStores = can_hold_a_tile(F::format(), kMRepeat * kRepeatRows, kTokens);
   constexpr int kStepsPerRound = 4;
-  TmaEpilogue<kFormat, kMRepeat, kTokens> epilogue(p, staging, 1 + group);
-  for_each_tile([&](const Tile& tile, bool /*last*/) {
-    const Tile corner{tile.batch, tile.row + group * kGroupRows, tile.token};
+  TmaEpilogue<F, kMRepeat, kTokens> epilogue(p, staging, kFirstWarpgroupBarrier + warpgroup);
+  scheduler.for_each([&](const Tile& tile, bool /*last*/) {
+    const Tile corner = tile.shifted(warpgroup * kGroupRows);
     if (!kDefersStores) epilogue.send_all();
-    product.run(ring, tile, {0, p.mainloop.steps}, 1, [&](int step) {
-      if (Product::kKeepsTensorCoresBusy) stagger(p.mainloop, group, step);
+    mainloop.run(ring, tile, scheduler.steps(), 1, [&](int step) {
+      if (Mainloop::kKeepsTensorCoresBusy) stagger(p.mainloop, warpgroup, step);
       if (!kDefersStores || (step & (kStepsPerRound - 1)) != 1) return;
       epilogue.empty() ? epilogue.fetch_addend(corner) : epilogue.send_round();
     });
     if (kDefersStores) epilogue.send_all();
-    epilogue.fill(product, corner);
+    epilogue.fill(mainloop, corner);
   });
-  epilogue.send_through(idle_stage(ring, group));
+  epilogue.send_through(idle_stage(ring, warpgroup));
   ptx::tma_store_wait<0>();  // shared memory must outlive the stores that read it
 }
 
-template <Format kFormat, int kRows, int kTokens>
+template <class F, int kRows, int kTokens>
 __global__ void __launch_bounds__(kPersistentThreads, 1) wide(const __grid_constant__ PersistentParams p) {
   constexpr int kMRepeat = kRows / kRepeatRows;
 
-  run_persistent_block<kFormat, kTokens>(
-      p, [&](int group, Ring& ring, const MulticastGroup& multicast, auto for_each_tile) {
-        const int row = group * kGroupRows;
-        const SharedAddress staging = staging_base(p.mainloop) + group * staging_bytes(kFormat, kRows, kTokens);
-        Mainloop<kFormat, kMRepeat, kTokens> product({p.mainloop, p.epilogue.rows, row, kRows, kTokens}, multicast);
+  run_persistent_block<F>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) {
+    const int row = warpgroup * kGroupRows;
+    const SharedAddress staging = staging_base(p.mainloop) + warpgroup * staging_bytes(F::format(), kRows, kTokens);
+    WgmmaMainloop<F, kMRepeat, kTokens> mainloop({p.mainloop, p.epilogue.rows, row, kRows}, scheduler.multicast());
 
-        if constexpr (is_16_bit(kFormat) || is_quantized(kFormat)) {
-          if (p.output != Output::kGeneral) {
-            return run_with_tma_epilogue<kFormat, kMRepeat, kTokens>(p, product, ring, group, staging, for_each_tile);
-          }
-        }
-        for_each_tile([&](const Tile& tile, bool /*last*/) {
-          product.run(ring, tile, {0, p.mainloop.steps}, 1, [](int) {});
-          finish_through_patches<kFormat, kMRepeat, kTokens>(
-              p.epilogue, product, {tile.batch, tile.row + row, tile.token}, staging, 1 + group);
-        });
-      });
+    if constexpr (F::format().is_16_bit() || F::format().is_quantized()) {
+      if (p.output != Output::kGeneral) {
+        return run_with_tma_epilogue<F, kMRepeat, kTokens>(p, mainloop, ring, warpgroup, staging, scheduler);
+      }
+    }
+    scheduler.for_each([&](const Tile& tile, bool /*last*/) {
+      mainloop.run(ring, tile, scheduler.steps(), 1, [](int) {});
+      finish_through_patches<F, kMRepeat, kTokens>(p.epilogue, mainloop, tile.shifted(row), staging,
+                                                   kFirstWarpgroupBarrier + warpgroup);
+    });
+  });
 }
 
 }  // namespace hotgemm

@@ -3,11 +3,9 @@
 
 #include <hotgemm/ptx.cuh>
 
-#include "formats/plain_layout.h"
+#include "kernels/weights/params.h"
 
 namespace hotgemm {
-
-constexpr uint32_t kSymmetricZeroPoint = 8;
 
 template <class Body>
 HOTGEMM_DEVICE void for_each_index(int64_t count, Body body) {
@@ -17,10 +15,10 @@ HOTGEMM_DEVICE void for_each_index(int64_t count, Body body) {
 }
 
 // Sixteen bytes of a row's codes, and where they lie in both forms.
-template <int kBits>
+template <class F>
 class Piece {
  public:
-  HOTGEMM_DEVICE Piece(const RepackParams& p, int64_t index) : packed_(p.buffer + index * kPieceBytes) {
+  HOTGEMM_DEVICE Piece(const PackParams& p, int64_t index) : packed_(p.buffer + index * kPieceBytes) {
     const int64_t row = index * kPieceBytes / p.packed.row_bytes;
     const int64_t byte = index * kPieceBytes % p.packed.row_bytes;
     plain_ = p.weight.codes + row * p.plain.row_bytes + byte;
@@ -38,12 +36,18 @@ class Piece {
         if (byte * kPerByte + i < codes_) words[bit / 32] |= (codes >> i * kBits & kMask) << bit % 32;
       }
     }
+    if constexpr (F::format().is_dequantized()) {
+      for (uint32_t& word : words) word = F::Dequantizer::to_packed(word);
+    }
     ptx::store_global(packed_, uint4{words[0], words[1], words[2], words[3]});
   }
 
   HOTGEMM_DEVICE void unpack() const {
     const auto piece = ptx::load_global<uint4>(packed_);
-    const uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};
+    uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};  // NOLINT(misc-const-correctness)
+    if constexpr (F::format().is_dequantized()) {
+      for (uint32_t& word : words) word = F::Dequantizer::from_packed(word);
+    }
 #pragma unroll
     for (int byte = 0; byte < kPieceBytes; ++byte) {
       uint32_t codes = 0;
@@ -57,32 +61,33 @@ class Piece {
   }
 
  private:
+  static constexpr int kBits = F::format().weight.bits;
   static constexpr int kPerByte = 8 / kBits;
   static constexpr uint32_t kMask = (1U << kBits) - 1;
 
-  static HOTGEMM_CONSTEXPR int packed_bit(int column) {
-    return kBits == 8 ? 8 * column : static_cast<int>(code_bit(kBits, column));
-  }
+  static HOTGEMM_CONSTEXPR int packed_bit(int column) { return static_cast<int>(code_bit(F::format(), column)); }
 
   uint8_t* packed_;
   uint8_t* plain_ = nullptr;
   int codes_ = 0;  // that lie within K; not positive in the padding
 };
 
-// One of the four-byte words that follow the packed codes: a scale, an entry of the order, or padding.
+// One of the words that follow the packed codes: an entry, a row's scale, a column of the order, or padding.
+template <class F>
 class Word {
  public:
-  HOTGEMM_DEVICE Word(const RepackParams& p, int64_t index) : weight_(p.weight) {
+  HOTGEMM_DEVICE Word(const PackParams& p, int64_t index) : weight_(p.weight) {
     const int64_t offset = p.weight.n * p.packed.row_bytes + 4 * index;
     packed_ = p.buffer + offset;
     if (offset >= p.packed.order_offset) {
       column_ = (offset - p.packed.order_offset) / 4;
-    } else if (offset >= p.packed.scales_offset) {
-      const int64_t outer = (offset - p.packed.scales_offset) / 4 / p.packed.scale_pitch;
-      const int64_t inner = (offset - p.packed.scales_offset) / 4 % p.packed.scale_pitch;
-      const bool transposed = p.weight.quantization.format != HOTGEMM_FP8_BLOCK;
-      const int64_t row = transposed ? inner : outer;
-      const int64_t column = transposed ? outer : inner;
+    } else if (offset >= p.packed.row_scales_offset) {
+      if (const int64_t row = (offset - p.packed.row_scales_offset) / 4; row < p.weight.n) scale_ = row;
+    } else if (offset >= p.packed.entries_offset) {
+      const int64_t outer = (offset - p.packed.entries_offset) / 4 / p.packed.entry_pitch;
+      const int64_t inner = (offset - p.packed.entries_offset) / 4 % p.packed.entry_pitch;
+      const int64_t row = F::format().has_groups() ? inner : outer;
+      const int64_t column = F::format().has_groups() ? outer : inner;
       if (row < p.plain.scale_rows && column < p.plain.scale_columns) scale_ = row * p.plain.scale_columns + column;
     }
   }
@@ -92,29 +97,26 @@ class Word {
     if (column_ >= 0) {  // Products trust the order, so even a wrong one must keep them inside x.
       word = lesser(ptx::load_global<uint32_t>(weight_.order + column_), static_cast<uint32_t>(weight_.k - 1));
     } else if (scale_ >= 0) {
-      word = ptx::load_global<uint32_t>(weight_.scales + scale_);
-      if (holds_zero_point()) word = (word & ~kZeroPointMask) | (zero_point() & kZeroPointMask);
+      word = (ptx::load_global<uint32_t>(weight_.scales + scale_) & ~kZeroPointMask) | (zero_point() & kZeroPointMask);
     }
     ptx::store_global(packed_, word);
   }
 
   HOTGEMM_DEVICE void unpack() const {
     const auto word = ptx::load_global<uint32_t>(packed_);
-    if (column_ >= 0) {
-      ptx::store_global(weight_.order + column_, word);
-    } else if (scale_ >= 0 && holds_zero_point()) {
-      ptx::store_global(weight_.scales + scale_, word & ~kZeroPointMask);
+    if (column_ >= 0) ptx::store_global(weight_.order + column_, word);
+    if (scale_ < 0) return;
+    ptx::store_global(weight_.scales + scale_, word & ~kZeroPointMask);
+    if (kZeroPointMask != 0)
       ptx::store_global(weight_.zero_points + scale_, static_cast<uint8_t>(word & kZeroPointMask));
-    } else if (scale_ >= 0) {
-      ptx::store_global(weight_.scales + scale_, word);
-    }
   }
 
  private:
-  [[nodiscard]] HOTGEMM_DEVICE bool holds_zero_point() const { return weight_.quantization.format == HOTGEMM_INT4; }
+  static constexpr uint32_t kZeroPointMask = (1U << F::format().scales.zero_point_bits) - 1;
+
   [[nodiscard]] HOTGEMM_DEVICE uint32_t zero_point() const {
-    if (weight_.zero_points == nullptr) return kSymmetricZeroPoint;
-    return ptx::load_global<uint8_t>(weight_.zero_points + scale_);
+    constexpr uint32_t kSymmetric = 1U << (F::format().weight.bits - 1);
+    return weight_.zero_points != nullptr ? ptx::load_global<uint8_t>(weight_.zero_points + scale_) : kSymmetric;
   }
 
   const hotgemm_plain_weight& weight_;
@@ -122,12 +124,12 @@ class Word {
   int64_t scale_ = -1, column_ = -1;  // its index in the plain scales, or in the order
 };
 
-template <int kBits, bool kToPacked>
-__global__ void __launch_bounds__(kWeightThreads) repack(const __grid_constant__ RepackParams p) {
+template <class F, bool kToPacked>
+__global__ void __launch_bounds__(kWeightThreads) repack(const __grid_constant__ PackParams p) {
   const auto move = [](const auto& part) { kToPacked ? part.pack() : part.unpack(); };
   const int64_t code_bytes = p.weight.n * p.packed.row_bytes;
-  for_each_index(code_bytes / kPieceBytes, [&](int64_t i) { move(Piece<kBits>(p, i)); });
-  for_each_index((p.packed.bytes - code_bytes) / 4, [&](int64_t i) { move(Word(p, i)); });
+  for_each_index(code_bytes / kPieceBytes, [&](int64_t i) { move(Piece<F>(p, i)); });
+  for_each_index((p.packed.bytes - code_bytes) / 4, [&](int64_t i) { move(Word<F>(p, i)); });
 }
 
 }  // namespace hotgemm

@@ -1,17 +1,11 @@
 #include "kernels/sm90/direct.cuh"
-#include "launch/instances.h"
+#include "launch/instances/registry.h"
 
 namespace hotgemm {
 
-driver::Kernel direct_kernel(int index) {
-  return look_up<DirectParams>(index, [](auto entry) {
-    using E = decltype(entry);
-    if constexpr (E::kFamily == Family::kDirect) {
-      return &direct<E::kFormat, E::kRows, E::kTokens, E::kDepth>;
-    } else {
-      return nullptr;
-    }
-  });
-}
+static const Instances<Family::kDirect> instances([](auto entry) {
+  using E = decltype(entry);
+  return &direct<typename E::Format, E::kRows, E::kTokens, E::kDepth>;
+});
 
 }  // namespace hotgemm

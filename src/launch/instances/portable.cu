@@ -1,17 +1,11 @@
 #include "kernels/sm80/portable.cuh"
-#include "launch/instances.h"
+#include "launch/instances/registry.h"
 
 namespace hotgemm {
 
-driver::Kernel portable_kernel(int index) {
-  return look_up<PortableParams>(index, [](auto entry) {
-    using E = decltype(entry);
-    if constexpr (E::kFamily == Family::kPortable) {
-      return &portable<E::kFormat, E::kRows, E::kTokens>;
-    } else {
-      return nullptr;
-    }
-  });
-}
+static const Instances<Family::kPortable> instances([](auto entry) {
+  using E = decltype(entry);
+  return &portable<typename E::Format, E::kRows, E::kTokens>;
+});
 
 }  // namespace hotgemm

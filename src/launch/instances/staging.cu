@@ -1,3 +1,4 @@
+#include "formats/dense.h"
 #include "kernels/prologue/prepare.cuh"
 #include "kernels/prologue/relayout.cuh"
 #include "launch/kernels.h"
@@ -5,7 +6,7 @@
 namespace hotgemm {
 namespace {
 
-template <Activations kTo>
+template <XQuantization kTo>
 driver::Kernel prepare_kernel_to(int dtype) {
   if (dtype == HOTGEMM_F16) return &prepare<kTo, f16>;
   if (dtype == HOTGEMM_BF16) return &prepare<kTo, bf16>;
@@ -14,17 +15,17 @@ driver::Kernel prepare_kernel_to(int dtype) {
 
 }  // namespace
 
-driver::Kernel relayout_kernel(Format format) {
-  if (format == Format::kF32) return &relayout<Format::kF32>;
-  if (format == Format::kTf32) return &relayout<Format::kTf32>;
-  return &relayout<Format::kF16>;
+driver::Kernel relayout_kernel(const Format& format) {
+  if (format.x == XType::kF32) return &relayout<F32>;
+  if (format.x == XType::kTf32) return &relayout<Tf32>;
+  return &relayout<F16>;
 }
 
-driver::Kernel prepare_kernel(Activations to, int dtype) {
-  if (to == Activations::kInt8) return prepare_kernel_to<Activations::kInt8>(dtype);
-  if (to == Activations::kFp8) return prepare_kernel_to<Activations::kFp8>(dtype);
-  if (to == Activations::kFp8Block) return prepare_kernel_to<Activations::kFp8Block>(dtype);
-  return prepare_kernel_to<Activations::kUnchanged>(dtype);
+driver::Kernel prepare_kernel(XQuantization to, int dtype) {
+  if (to == XQuantization::kInt8) return prepare_kernel_to<XQuantization::kInt8>(dtype);
+  if (to == XQuantization::kFp8) return prepare_kernel_to<XQuantization::kFp8>(dtype);
+  if (to == XQuantization::kFp8Block) return prepare_kernel_to<XQuantization::kFp8Block>(dtype);
+  return prepare_kernel_to<XQuantization::kNone>(dtype);
 }
 
 }  // namespace hotgemm

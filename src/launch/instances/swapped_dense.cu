@@ -1,17 +1,11 @@
 #include "kernels/sm90/swapped.cuh"
-#include "launch/instances.h"
+#include "launch/instances/registry.h"
 
 namespace hotgemm {
 
-driver::Kernel swapped_dense_kernel(int index) {
-  return look_up<SwappedParams>(index, [](auto entry) {
-    using E = decltype(entry);
-    if constexpr (E::kFamily == Family::kSwapped && !is_quantized(E::kFormat)) {
-      return &swapped<E::kFormat, E::kTokens>;
-    } else {
-      return nullptr;
-    }
-  });
-}
+static const Instances<Family::kSwapped, Part::kDense> instances([](auto entry) {
+  using E = decltype(entry);
+  return &swapped<typename E::Format, E::kTokens>;
+});
 
 }  // namespace hotgemm

@@ -11,8 +11,8 @@ from .definition import Definition
 
 ENTRY_POINT = "solution/binding.cpp::run"
 
+_HOST_FOLDERS = ("families", "plan", "launch", "solution")
 _COMPILED = (".cpp", ".cu")
-_FORMATS = {"f16": "Format::kF16", "bf16": "Format::kBf16", "f32": "Format::kF32"}
 _KERNELS_IN_A_FILE = 4  # files compile in parallel, but each one first costs as much as a kernel or two
 _INCLUDE = re.compile(r'^#include (?:"(.+)"|<(hotgemm/.+)>)', re.MULTILINE)
 
@@ -20,10 +20,10 @@ _INCLUDE = re.compile(r'^#include (?:"(.+)"|<(hotgemm/.+)>)', re.MULTILINE)
 def cuda(definition: Definition) -> dict[str, str]:
     """Contents by path. FlashInfer-Bench compiles every .cpp and .cu file, with the top folder on the include path."""
     root = libraries.find("source")
-    library = (path for folder in ("plan", "launch", "solution") for path in sorted((root / folder).iterdir()))
+    library = (path for folder in _HOST_FOLDERS for path in sorted((root / folder).iterdir()))
     files = {path.relative_to(root).as_posix(): _read(path) for path in library if path.suffix in _COMPILED}
     files["solution/definition.h"] = _filled_in(_read(root / "solution/definition.h"), definition)
-    files |= _instances(definition)
+    files |= _instances(definition, root)
     _add_headers(files, root)
     return _in_own_namespace(files)
 
@@ -39,22 +39,23 @@ def _filled_in(header: str, definition: Definition) -> str:
     return header
 
 
-def _instances(definition: Definition) -> Iterator[tuple[str, str]]:
+def _instances(definition: Definition, root: Path) -> Iterator[tuple[str, str]]:
     plans = selection.plans(definition)
     families: dict[str, dict[str, str]] = {}
     for kernel in sorted({plan["kernel"] for plan in plans}):
         family, operand_format, numbers = kernel.split("_")
-        families.setdefault(family, {})[kernel] = ", ".join([_FORMATS[operand_format], *numbers.split("x")])
+        families.setdefault(family, {})[kernel] = ", ".join([operand_format.capitalize(), *numbers.split("x")])
     if any(plan["packs"] for plan in plans):
-        families["pack"] = {"pack": _FORMATS["f32" if definition.dtype.itemsize == 4 else "f16"]}
+        families["relayout"] = {"relayout": "F32" if definition.dtype.itemsize == 4 else "F16"}
 
     for family, kernels in families.items():
+        header = next(root.glob(f"kernels/*/{family}.cuh")).relative_to(root).as_posix()
         lines = [f'const Shipped {name}_entry("{name}", &{family}<{given}>);\n' for name, given in kernels.items()]
         parts = -(-len(lines) // _KERNELS_IN_A_FILE)
         for part in range(parts):
             yield (
                 f"solution/{family}_{part}.cu",
-                f'#include "kernels/{family}.cuh"\n#include "solution/shipped.h"\n\n'
+                f'#include "{header}"\n#include "solution/shipped.h"\n\n'
                 f"namespace hotgemm {{\n\n{''.join(lines[part::parts])}\n}}  // namespace hotgemm\n",
             )
 

@@ -179,7 +179,8 @@ void grow_registers() {
 // tma.cuh
 void prefetch_tensor_map(const CUtensorMap& map);
 void tma_load(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier, Eviction eviction);
-void tma_multicast(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier, Eviction eviction,
+void tma_load(SharedAddress to, const CUtensorMap& map, int4 at, SharedAddress barrier, Eviction eviction);
+void tma_multicast(SharedAddress to, const CUtensorMap& map, int4 at, SharedAddress barrier, Eviction eviction,
                    uint16_t ranks);
 void tma_store(const CUtensorMap& map, int3 at, SharedAddress from);
 void tma_store_commit();

@@ -1,0 +1,51 @@
+// The host's side of kernels/sm90/narrow.cuh. To users, these are swapped tiles.
+#include <algorithm>
+
+#include "families/swapped.h"
+
+namespace hotgemm {
+namespace {
+
+class Narrow : public Swapped {
+ public:
+  const char* complete(Plan& plan, const Shape& shape, const Device& device) const override {
+    return plan.share() > 1 ? "a narrow tile multicasts nothing" : Swapped::complete(plan, shape, device);
+  }
+
+  [[nodiscard]] bool may_fuse_prologue(const Choice& choice, const Shape& shape) const override {
+    return can_fuse_prologue(choice.info().tokens) && shape.m == 1 && shape.raw_x_regular;
+  }
+
+  [[nodiscard]] Pace pace(const Plan& plan, const Shape& /*shape*/) const override {
+    const double clocks = 2 * mma_sync_clocks(plan.info());  // see narrow_step
+    return {1.0 * plan.row_groups(), clocks, steps_in_a_ring(plan), clocks + pause_between_steps(plan.info())};
+  }
+
+ protected:
+  [[nodiscard]] int max_warpgroups(const KernelInfo& kernel) const override {
+    return narrow_max_warpgroups(kernel.tokens);
+  }
+
+  // More warps end a fused prologue sooner. And in a layer, two small blocks may land on one SM while others idle,
+  // where dequantizing to 16 bits then takes twice as long. So one wave of those gets warps that leave no room for a
+  // second.
+  void add_with_ring(Search& search, Choice choice) const override {
+    if (choice.fused_prologue == 0) return search.add(choice);
+    if (!search.shape.format->quantizes_x() && search.is_one_wave(choice)) {
+      choice.epilogue_warpgroups = std::max(choice.epilogue_warpgroups, 4 / choice.row_groups());
+      return search.add(choice);
+    }
+    search.add(choice);
+    choice.epilogue_warpgroups *= 2;
+    if (choice.epilogue_warpgroups <= 4) search.add(choice);
+  }
+};
+
+}  // namespace
+
+const FamilyHost& narrow_host() {
+  static const Narrow host;
+  return host;
+}
+
+}  // namespace hotgemm

@@ -1,0 +1,22 @@
+// What the families share whose operands come through a ring of stages.
+#pragma once
+
+#include "families/family.h"
+
+namespace hotgemm {
+
+// Checks the ring, and fills in the size of a stage.
+inline const char* complete_ring(Plan& plan, const Shape& shape) {
+  if (plan.stages < 2 || plan.stages > kMaxStages || plan.rows > 256)
+    return "a ring has 2 to 32 stages of up to 256 rows";
+  plan.step_bytes = step_layout(plan, shape).bytes;
+  return nullptr;
+}
+
+// With the weight as wgmma's A, 16-bit operands may be MN-major.
+inline bool wgmma_transposes(const Choice& choice, const Shape& shape, Layout layout, bool is_weight) {
+  if (layout != Layout::kMnMajor || !shape.format->is_16_bit()) return false;
+  return is_weight ? !shape.gated : choice.info().tokens % 64 == 0;
+}
+
+}  // namespace hotgemm

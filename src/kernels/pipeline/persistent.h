@@ -1,0 +1,24 @@
+// What the host and the persistent kernels, wide and upright, agree on.
+#pragma once
+
+#include "kernels/pipeline/params.h"
+#include "kernels/scheduler/params.h"
+#include "kernels/sizes.h"
+
+namespace hotgemm {
+
+constexpr int kPersistentGroups = kRepeatRows / kGroupRows;  // consumer warpgroups
+constexpr int kPersistentThreads = (kPersistentGroups + 1) * kWarpgroupThreads;
+constexpr int kOutPieceBytes = 16 * 128;  // of results, as one TMA store takes them
+
+struct PersistentParams {
+  SchedulerParams scheduler;
+  Output output;
+  int staged_pieces;  // upright: how many a warp has room for
+  MainloopParams mainloop;
+  EpilogueParams epilogue;
+  Maps maps;
+  CUtensorMap out_map;
+};
+
+}  // namespace hotgemm

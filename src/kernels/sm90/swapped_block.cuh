@@ -1,0 +1,143 @@
+// The frame of the swapped and narrow kernels: who does what in a block, and how its partial sums become results.
+//
+// Each group of 64 rows has `epilogue_warpgroups` consumer warpgroups. The first `k_partitions` of them take turns at
+// the steps, and all of them share the epilogue, which one warp to a scheduler would crawl through. The producer warps
+// come last.
+#pragma once
+
+#include "kernels/epilogue/generic.cuh"
+#include "kernels/epilogue/header_scales.cuh"
+#include "kernels/pipeline/mainloop.cuh"
+#include "kernels/pipeline/split_k.cuh"
+#include "kernels/sm90/swapped.h"
+
+namespace hotgemm {
+
+// A function that gives f's value: as worked out now and kept in registers, or else afresh when it is called.
+template <bool kNow, class Function>
+HOTGEMM_DEVICE auto ahead(Function f) {
+  if constexpr (kNow) {
+    return [value = kept(f())] { return value; };
+  } else {
+    return f;
+  }
+}
+
+template <class F, int kTokens, class Scheduler>
+class SwappedBlock {
+ public:
+  HOTGEMM_DEVICE explicit SwappedBlock(const SwappedParams& p)
+      : scheduler(p.scheduler),
+        ring(ring_of(p.mainloop)),
+        p_(p),
+        reduction_{ptx::shared_base() + kHeaderBytes + p.reduction_offset,
+                   kTokens / 8,
+                   p.row_groups.value(),
+                   p.k_partitions,
+                   p.scheduler.split,
+                   scheduler.slice(),
+                   scheduler.rank_of_first_slice()} {}
+
+  // This warp's operand, or a negative number for a consumer.
+  [[nodiscard]] HOTGEMM_DEVICE int producer() const { return warp_ - consumer_warps_; }
+  [[nodiscard]] HOTGEMM_DEVICE int consumer_threads() const { return consumer_warps_ * kWarpThreads; }
+
+  // The producer's first request has to wait for the ring and for a tensor map. So the consumers send for the weight's
+  // first steps meanwhile. Any more than these would stand in the way of the ring's own loads.
+  template <int kStepBytes>
+  HOTGEMM_DEVICE void prefetch_first_steps() const {
+    constexpr int kLines = kStepBytes < 128 ? 2 : 4;
+    const Tile tile = scheduler.first();
+    const int64_t byte = int64_t{scheduler.steps().begin} * kStepBytes + ptx::thread_index() % kLines * 128;
+    if (!p_.weight.regular || byte >= p_.weight.row_bytes) return;
+#pragma unroll 1
+    for (int row = ptx::thread_index() / kLines; row < tile_rows(); row += consumer_threads() / kLines) {
+      ptx::prefetch_l2(p_.weight.row(tile.batch, p_.epilogue.rows.in_weight(tile.row + row)) + byte);
+    }
+  }
+
+  // All threads call it. A stage is full after `arrivals` from the producers.
+  HOTGEMM_DEVICE void set_up(int arrivals, bool early_trigger) const {
+    const int mainloop_warps = 4 * p_.row_groups.value();
+    if (reduction_.is_split() && producer() == 1 && ptx::elect_one()) reduction_.open(mainloop_warps * p_.k_partitions);
+    ring.initialize(arrivals, mainloop_warps * scheduler.multicast().count);
+    sync_multicast_group(scheduler.multicast(), [] { ptx::sync_block(); });
+    if (early_trigger) ptx::let_next_grid_start();
+    // Sums may be sent once all have arrived here. Where they go into the ring, blocks arrive when they have left it.
+    if (reduction_.is_split() && !reduction_reuses_ring()) ptx::cluster_arrive();
+  }
+
+  HOTGEMM_DEVICE void end_producer() const {
+    ptx::sync_warp();
+    if (reduction_.is_split()) wait_for_cluster();
+  }
+
+  [[nodiscard]] HOTGEMM_DEVICE ConsumerContext context() const {
+    return {p_.mainloop, p_.epilogue.rows, row(), tile_rows()};
+  }
+
+  HOTGEMM_DEVICE void wait_for_inputs() const {
+    if constexpr (F::format().scales.per_row) {
+      const int first = scheduler.first().row + row();
+      ptx::prefetch_l2(p_.epilogue.row_scales + p_.epilogue.rows.in_weight(first + 2 * lane_index()));
+    }
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_start();
+  }
+
+  // All consumers call it. before_mainloop(scales) must see to it that the tile's token scales are in the header.
+  // Where there are registers to spare, kLooksAhead works out the epilogue's addresses while the first loads travel.
+  template <bool kLooksAhead, class Mainloop, class BeforeMainloop>
+  HOTGEMM_DEVICE void consume(Mainloop& mainloop, BeforeMainloop before_mainloop) const {
+    const Divisor::Result place = p_.row_groups.divide(warp_ / 4);
+    const int rank = place.quotient, group = place.remainder;
+    Ring turns = ring.every(p_.k_partitions, rank);
+    scheduler.for_each([&](const Tile& tile, bool /*last*/) {
+      const GenericEpilogue<F, kTokens <= 16 ? 1 : 4> epilogue(p_.epilogue, tile.shifted(row()),
+                                                               lesser(tile_rows() - row(), kGroupRows));
+      const HeaderScales<F, kTokens> scales{p_.epilogue, tile};
+      before_mainloop(scales);
+      const auto slot = ahead<kLooksAhead>([&] { return reduction_.slot(row() + warp_ % 4 * 16, rank); });
+      const auto route = ahead<kLooksAhead>(
+          [&] { return epilogue.route(reduction_.share_of(group, rank, p_.epilogue_warpgroups, tile.token)); });
+      const auto threads = ahead<kLooksAhead>([&] { return consumer_threads(); });
+
+      if (rank < p_.k_partitions) {
+        const StepRange steps = scheduler.steps();
+        mainloop.run(turns, tile, {steps.begin + rank, ptx::warp_uniform(steps.end)}, p_.k_partitions, [](int) {});
+        if (reduction_.is_split()) {
+          wait_for_cluster();
+        } else if (reduction_reuses_ring()) {
+          ptx::sync_threads(kMainloopBarrier, p_.row_groups.value() * p_.k_partitions * kWarpgroupThreads);
+        }
+        reduction_.send<kTokens / 8>(slot(), [&](int fragment) { return mainloop.sums(0, fragment); });
+      } else if (reduction_.is_split()) {
+        wait_for_cluster();
+      }
+      const Route lane_route = route();
+      ptx::sync_threads(kConsumersBarrier, threads());
+      reduction_.wait();
+      epilogue.finish(lane_route, scales);
+    });
+  }
+
+  const Scheduler scheduler;
+  const Ring ring;
+
+ private:
+  [[nodiscard]] HOTGEMM_DEVICE int tile_rows() const { return p_.scheduler.raster.tile_rows; }
+  [[nodiscard]] HOTGEMM_DEVICE int row() const { return p_.row_groups.divide(warp_ / 4).remainder * kGroupRows; }
+  [[nodiscard]] HOTGEMM_DEVICE bool reduction_reuses_ring() const { return p_.reduction_offset == 0; }
+
+  HOTGEMM_DEVICE void wait_for_cluster() const {
+    if (reduction_reuses_ring()) ptx::cluster_arrive();
+    ptx::cluster_wait();
+  }
+
+  const SwappedParams& p_;
+  const int warp_ = warp_index();
+  const int consumer_warps_ = ptx::block_threads() / kWarpThreads - producer_warps(F::format());
+  const SplitKReduction reduction_;
+};
+
+}  // namespace hotgemm
