@@ -118,7 +118,7 @@ TEST_F(Weights, AWrongPlainFormIsRefusedByEveryFunction) {
       {"codes is null", [](Plain& p) { p.codes = nullptr; }},
       {"scales must be aligned", [](Plain& p) { p.scales = reinterpret_cast<float*>(p.zero_points + 1); }},
       {"zero_points must not overlap codes", [](Plain& p) { p.zero_points = p.codes + 1; }},
-      {"only int4 has zero_points", [](Plain& p) { p.quantization = {HOTGEMM_INT8, 0, 0}; }},
+      {"has no zero_points", [](Plain& p) { p.quantization = {HOTGEMM_INT8, 0, 0}; }},
       {"order must be null", [](Plain& p) { p.order = reinterpret_cast<int32_t*>(p.scales); }},
       {"order", [](Plain& p) { p.quantization.reordered = 1; }},
   };
