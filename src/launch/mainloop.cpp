@@ -56,7 +56,7 @@ void describe_multicast(TmaOperand& tma, const Plan& plan) {
 
 Source operand_source(const Call& call, const Operand& operand, bool is_weight) {
   const Shape& shape = call.shape;
-  const Geometry& step = call.plan.step();
+  const Geometry step = call.plan.step();
   const auto [type, element_bytes] = element_type(*shape.format, is_weight);
   const int rows = is_weight ? shape.n : shape.m;
   const int tile_rows = is_weight ? call.plan.rows : call.plan.info().tokens;

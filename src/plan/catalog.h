@@ -33,8 +33,10 @@ struct KernelInfo {
   int rows = 0;  // 0 where the launch decides
   int tokens = 0;
   int depth = 0;  // direct only
-  Geometry step = family == Family::kNarrow ? narrow_step(*format) : format->step();
 
+  [[nodiscard]] constexpr Geometry step() const {
+    return family == Family::kNarrow ? narrow_step(*format) : format->step();
+  }
   [[nodiscard]] constexpr bool persistent() const { return family == Family::kWide || family == Family::kUpright; }
   [[nodiscard]] const FamilyHost& host() const { return host_of(family); }
 };

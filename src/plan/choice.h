@@ -28,7 +28,7 @@ struct Choice {
 
   [[nodiscard]] const KernelInfo& info() const { return kCatalog[kernel]; }
   [[nodiscard]] bool narrow() const { return info().family == Family::kNarrow; }
-  [[nodiscard]] const Geometry& step() const { return info().step; }
+  [[nodiscard]] Geometry step() const { return info().step(); }
   [[nodiscard]] int steps(int k) const { return ceil_div(k, step().step_k); }
   [[nodiscard]] int row_groups() const { return ceil_div(rows, kGroupRows); }
   [[nodiscard]] int share() const { return share_x * share_weight; }

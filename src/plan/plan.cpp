@@ -77,7 +77,7 @@ bool suits_wgmma_families(const Shape& shape, const Device& device) {
 }
 
 StepLayout step_layout(const Choice& choice, const Shape& shape) {
-  const Geometry& step = choice.step();
+  const Geometry step = choice.step();
   const int tokens = choice.narrow() ? std::min(choice.info().tokens, shape.m) : choice.info().tokens;
   const int x_offset = choice.rows * step.weight_bytes();
   const int scales_offset = x_offset + (choice.fused_prologue != 0 ? 0 : tokens * step.x_bytes());
