@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from hotgemm._ops import capi
+from hotgemm._quantized.formats import FORMATS
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "f32": torch.float32}
-QUANTIZED = {"int4": 1, "ternary": 2, "int8": 3, "fp8": 4, "fp8_block": 5}
 
 # N and K of linear layers, with projections merged as inference engines merge them.
 LAYERS = {
@@ -47,12 +47,12 @@ class Case(NamedTuple):
         return f"{self.format}:{self.m}x{self.n}x{self.k}:{self.layout}:{self.epilogue}"
 
     def operands(self, device: str, copies: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
-        """Random x, and a stack of dense weights."""
+        """Random x, and `copies` dense weights."""
 
         def matrices(count: int, rows: int, k_major: bool) -> torch.Tensor:
             sizes = (rows, self.k) if k_major else (self.k, rows)
-            stack = torch.randn(count, *sizes, dtype=DTYPES.get(self.format, torch.float16), device=device)
-            return stack if k_major else stack.mT
+            stored = torch.randn(count, *sizes, dtype=DTYPES.get(self.format, torch.float16), device=device)
+            return stored if k_major else stored.mT
 
         return matrices(1, self.m, self.layout[0] == "n")[0], matrices(copies, self.n, self.layout[1] == "t")
 
@@ -72,7 +72,15 @@ class Case(NamedTuple):
 
     @property
     def quantization(self) -> capi.Quantization:
-        return capi.Quantization(QUANTIZED.get(self.format, 0), 128 if self.format == "int4" else 0)
+        if self.format in DTYPES:
+            return capi.Quantization()
+        format_ = FORMATS[self.format]
+        return capi.Quantization(format_.code, 128 if format_.scales.group_sizes else 0)
+
+    def problem(self, x: torch.Tensor, dense: torch.Tensor, **arguments: Any) -> capi.Problem:
+        problem = capi.problem(x, dense, **arguments)
+        problem.quantization = self.quantization
+        return problem
 
 
 def sample(formats: list[str], seed: int) -> Iterator[Case]:
@@ -89,5 +97,5 @@ def sample(formats: list[str], seed: int) -> Iterator[Case]:
             m = size(*chance.choice([(1, 16), (17, 64), (65, 256), (65, 256), (257, 1200), (257, 1200), (1200, 16384)]))
             name = chance.choice(formats)
             epilogue = chance.choice(["none"] * 12 + ["norm", "residual", "gelu", "swiglu"])
-            layout = "nn" if name not in QUANTIZED and chance.random() < 0.04 else "nt"
+            layout = "nn" if name not in FORMATS and chance.random() < 0.04 else "nt"
             yield Case(name, min(m, int(2e11 / n / k)), n, k, layout, epilogue)

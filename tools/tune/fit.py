@@ -1,10 +1,6 @@
 """Fits the cost model's correction to sweeps, and writes it to src/plan/fitted.inc."""
 
-import json
-import lzma
-import shutil
 import subprocess
-import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,21 +8,12 @@ from typing import Annotated, NamedTuple
 
 import torch
 import typer
-from cases import Case
+from records import Product, read_products, report_refusals
 from torch import Tensor, nn
 
 ROOT = Path(__file__).parents[2]
-KERNEL_FORMATS = {"int4": "int4f16", "fp8_block": "fp8block"}
+REFUSED = "refused: "  # as features.cpp starts such a line
 MOST_PLANS = 64  # of one product; its slowest beyond these are left out
-
-
-class Product(NamedTuple):
-    """Plans that were timed side by side. Times compare only within such a group, since the clock follows the load."""
-
-    sweep: int
-    card: str
-    case: Case
-    microseconds: dict[str, float]
 
 
 class Data(NamedTuple):
@@ -77,45 +64,40 @@ class Correction(nn.Module):
         return "\n".join(lines) + "\n"
 
 
-def read_products(sweeps: list[Path]) -> Iterator[Product]:
-    for sweep, path in enumerate(sweeps):
-        with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as lines:
-            for result in map(json.loads, lines):
-                for times in result["groups"]:
-                    ours = {plan: pair for plan, pair in times.items() if not plan.startswith(("torch", "portable"))}
-                    means = {plan: (cold * chain) ** 0.5 for plan, (cold, chain) in ours.items()}
-                    yield Product(sweep, result["card"].replace(" ", ""), Case.parse(result["case"]), means)
-
-
-def ask_planner(products: list[Product]) -> Iterator[list[float]]:
+def build_features(build: Path) -> Path:
     """Builds features.cpp against the planner as it is now, so that old sweeps serve a changed estimate."""
-    toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
-    includes = [f"-I{folder}" for folder in (ROOT / "src", ROOT / "include", toolkit / "include")]
-    planner = [ROOT / f"src/plan/{name}.cpp" for name in ("catalog", "choice", "cost", "device", "estimate", "plan")]
+    if not (build / "tests").is_dir():
+        raise SystemExit(f"{build} is no build with the tests: run scripts/setup --dev, or name another with --build")
+    subprocess.run(["cmake", "--build", build, "--target", "tuner_features"], check=True)
+    return build / "tests/tuner_features"
+
+
+def ask_planner(products: list[Product], program: Path) -> Iterator[list[float] | None]:
+    """For each plan of each product, its estimates and features, or None if the planner refuses it."""
     questions = "".join(
-        f"{card} {KERNEL_FORMATS.get(case.format, case.format)} {' '.join(map(str, case[1:]))} {plan}\n"
+        f'"{card}" {case.quantization.format} {" ".join(map(str, case))} {plan}\n'
         for _, card, case, plans in products
         for plan in plans
     )
-    with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder) / "features"
-        sources = [Path(__file__).with_name("features.cpp"), *planner]
-        subprocess.run(["c++", "-std=c++17", "-O1", *includes, *sources, "-o", program], check=True)
-        answers = subprocess.run([program], input=questions, capture_output=True, text=True, check=True).stdout
-    return ([float(word) for word in line.split()] for line in answers.splitlines())
+    answers = subprocess.run([program], input=questions, capture_output=True, text=True, check=True).stdout.splitlines()
+    report_refusals([line.removeprefix(REFUSED) for line in answers if line.startswith(REFUSED)], products)
+    return (None if line.startswith(REFUSED) else [float(word) for word in line.split()] for line in answers)
 
 
-def load(sweeps: list[Path]) -> Data:
+def load(sweeps: list[Path], program: Path) -> Data:
     products = list(read_products(sweeps))
-    answers = ask_planner(products)
+    answers = ask_planner(products, program)
     tables, origins, held_back = [], [], []
     for sweep, _, case, plans in products:
-        rows = [[time, *next(answers)] for time in plans.values()]
-        if len(runnable := [row for row in rows if len(row) > 2]) > 1:
+        runnable = [[time, *answer] for time in plans.values() if (answer := next(answers))]
+        if len(runnable) > 1:
             tables.append(torch.tensor(sorted(runnable)[:MOST_PLANS]))
             origins.append(sweep)
             # Whole layers are held back, at every M, since it is other models that the planner must get right.
             held_back.append(zlib.crc32(f"{case.n}x{case.k}".encode()) % 5 == 0)
+    print(f"{len(products) - len(tables)} of {len(products)} products have fewer than two plans, and are left out")
+    if not tables:
+        raise SystemExit("there is nothing to fit")
     table = nn.utils.rnn.pad_sequence(tables, batch_first=True, padding_value=1)
     timed = torch.arange(table.shape[1]) < torch.tensor([len(rows) for rows in tables])[:, None]
     columns = table[..., 1], table[..., 2], table[..., 3:], table[..., 0].log()
@@ -162,8 +144,12 @@ def report(title: str, data: Data, predicted: Tensor) -> None:
     )
 
 
-def main(sweeps: list[Path], steps: Annotated[int, typer.Option(help="Of the optimizer.")] = 12000) -> None:
-    data = load(sweeps)
+def main(
+    sweeps: list[Path],
+    steps: Annotated[int, typer.Option(help="How many steps the optimizer takes.")] = 12000,
+    build: Annotated[Path, typer.Option(help="A CMake build of this tree, with the tests.")] = ROOT / "build/python",
+) -> None:
+    data = load(sweeps, build_features(build))
     report("the estimate alone", data, (data.staging + data.product).log())
     trial = train(data.where(~data.held_back), steps)
     for sweep, path in enumerate(sweeps):

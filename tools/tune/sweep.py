@@ -11,17 +11,19 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from cases import QUANTIZED, Case, sample
+from cases import Case, sample
 
 import hotgemm
 from hotgemm._bench import timing
 from hotgemm._ops import capi
+from hotgemm._quantized.formats import FORMATS
 
 Times = dict[str, tuple[float, float]]  # microseconds cold and in a chain, by plan
 
 NEIGHBOURING_VALUES = {
     "epilogue_warpgroups": (1, 2, 4),
     "reduction_buffer": (0, 1),
+    "fused_prologue": (0, 1),
     "read_once": (0, 1, 2, 3),
     "share_x": (1, 2),
     "share_weight": (1, 2),
@@ -39,16 +41,15 @@ class Rig:
         self.x /= case.k**0.5
         self.dense, self.arguments = list(dense), case.arguments(self.x)
         torch.set_float32_matmul_precision("high" if case.format == "tf32" else "highest")
-        first = hotgemm.quantize(dense[0], case.format) if case.format in QUANTIZED else dense[0]
+        first = hotgemm.quantize(dense[0], case.format) if case.format in FORMATS else dense[0]
         with hotgemm.options(portable=True):  # the family that shares the least code with the others
             self.expected = hotgemm.linear(self.x, first, **self.arguments)
         self.out = torch.empty_like(self.expected)
         self.torch_out = self.x.new_empty(case.m, case.n)
         self.weights = self.dense
-        if case.format in QUANTIZED:
+        if case.format in FORMATS:
             self.weights = list(first._stored.repeat(timing.copies_for(first.nbytes), 1))
-        problem = capi.problem(self.x, dense[0], self.out, **self.arguments)
-        problem.quantization = case.quantization
+        problem = case.problem(self.x, dense[0], out=self.out, **self.arguments)
         self.problems = [capi.Problem.from_buffer_copy(problem) for _ in self.weights]
         for copy, weight in zip(self.problems, self.weights, strict=True):
             copy.weight.data = weight.data_ptr()
@@ -117,13 +118,27 @@ def neighbours(plan: str) -> Iterator[str]:
     fields = {name: int(value) for name, value in (word.split("=") for word in words)}
     if "stages" not in fields:
         return
-    stages, crew = fields["stages"], fields.get("epilogue_warpgroups", 1)
+    stages, warpgroups = fields["stages"], fields.get("epilogue_warpgroups", 1)
     changes = [{name: value} for name, values in NEIGHBOURING_VALUES.items() for value in values]
-    changes += [{"k_partitions": ways, "epilogue_warpgroups": max(crew, ways), "stages": stages // ways * ways} for ways in (1, 2, 4)]
+    changes += [
+        {"k_partitions": parts, "epilogue_warpgroups": max(warpgroups, parts), "stages": stages // parts * parts}
+        for parts in (1, 2, 4)
+    ]
     changes += [{"stages": stages + more} for more in (-4, -2, -1, 1)]
     changes += [{"reduction_buffer": 1, "stages": stages - fewer} for fewer in (1, 2)]
     for change in changes:
         yield " ".join([kernel, *(f"{name}={value}" for name, value in (fields | change).items())])
+
+
+def plausible(ranked: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The planner's choice, and then its rivals by predicted time alone.
+
+    The planner ranks by `predicted_us + premium_us`, but a premium stands for what a sweep of one product cannot see.
+    """
+    choice, *rivals = ranked
+    limit = 1.3 * min(plan["predicted_us"] for plan in ranked) + 2
+    rivals.sort(key=lambda plan: plan["predicted_us"])
+    return [choice, *(plan for plan in rivals if plan["predicted_us"] < limit)]
 
 
 def varied(ranked: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
@@ -138,10 +153,8 @@ def varied(ranked: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
 
 def measure(case: Case, best: int, others: int, refine: int) -> dict[str, object]:
     rig = Rig(case)
-    ranked = capi.list_plans(rig.problems[0], case.options())
-    fastest = ranked[0]["predicted_us"]
-    plausible = [plan for plan in ranked if plan["predicted_us"] < 1.3 * fastest + 2]
-    plans = [plan["plan"] for plan in plausible[:best] + varied(plausible[best:], others)]
+    ranked = plausible(capi.list_plans(rig.problems[0], case.options()))
+    plans = [plan["plan"] for plan in ranked[:best] + varied(ranked[best:], others)]
     wrong = rig.wrong(plans)
     times = rig.time(["torch", *plans])
     # Times compare only within a group, since the clock follows the load.
