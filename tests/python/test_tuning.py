@@ -96,7 +96,7 @@ def test_a_sweeps_neighbours_use_the_planners_fields(tool):
     for plan in tool("sweep").neighbours(capi.explain(problem, card="H100")["plan"]):
         try:
             capi.explain(problem, case.options(plan), "H100")
-        except ValueError as error:
+        except ValueError as error:  # noqa: PERF203
             refusals.append(str(error))
     assert refusals
     assert all("cannot run this problem" in refusal for refusal in refusals)

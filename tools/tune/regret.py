@@ -26,7 +26,7 @@ def regret(product: Product, refusals: list[str]) -> float | None:
     for plan, microseconds in product.microseconds.items():
         try:
             times[planned(plan)] = microseconds
-        except ValueError as error:
+        except ValueError as error:  # noqa: PERF203
             refusals.append(str(error).replace(plan, plan.split()[0]))
     chosen = times.get(planned(None))
     # A refused plan still counts as a rival: to lose a fast plan is a regret too.
