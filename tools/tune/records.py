@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,5 +35,6 @@ def read_products(sweeps: list[Path]) -> Iterator[Product]:
 def report_refusals(reasons: list[str], products: list[Product]) -> None:
     """A renamed field or kernel shows here, as a timed plan that today's planner does not take."""
     print(f"the planner refuses {len(reasons)} of {sum(len(each.microseconds) for each in products)} timed plans")
-    for reason, count in Counter(reasons).most_common():
+    by_kernel = Counter(re.sub(r'"(\w+) [^"]*"', r'"\1"', reason) for reason in reasons)  # without the plans' fields
+    for reason, count in by_kernel.most_common():
         print(f"{count:8}  {reason}")

@@ -27,7 +27,7 @@ def regret(product: Product, refusals: list[str]) -> float | None:
         try:
             times[planned(plan)] = microseconds
         except ValueError as error:  # noqa: PERF203
-            refusals.append(str(error).replace(plan, plan.split()[0]))
+            refusals.append(str(error))
     chosen = times.get(planned(None))
     # A refused plan still counts as a rival: to lose a fast plan is a regret too.
     return None if chosen is None else chosen / min(product.microseconds.values()) - 1
