@@ -1,6 +1,7 @@
 """Matrix multiplication for LLM inference on NVIDIA GPUs."""
 
 from . import compat
+from ._activations import ClampedSwiGLU
 from ._checkpoints.checkpoint import load_checkpoint
 from ._explain import explain
 from ._linear import linear
@@ -12,6 +13,7 @@ from ._options import options
 from ._quantized.weight import QuantizedWeight, quantize
 
 __all__ = [
+    "ClampedSwiGLU",
     "QuantizedWeight",
     "accelerate",
     "compat",

@@ -21,7 +21,7 @@ def explain(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     rms_norm: tuple[Tensor, float] | None = None,
-    activation: _activations.Name | None = None,
+    activation: _activations.Activation | None = None,
     residual: Tensor | None = None,
     constant_weight: bool = False,
     card: str | None = None,
@@ -50,7 +50,8 @@ def explain(
     flags = _options.flags(x.dtype) | results.flag(x, out, out_dtype)
     if constant_weight:
         flags |= _options.CONSTANT_WEIGHT
-    rest = (bias, gain, eps, _activations.code(activation), residual)
+    code, clamp = _activations.encode(activation)
+    rest = (bias, gain, eps, code, residual) if clamp is None else (bias, gain, eps, code, residual, clamp)
     plan: dict[str, Any] = json.loads(binding.explain(card or "", out, x, weight, flags, rest))
     return plan
 

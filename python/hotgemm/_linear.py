@@ -23,7 +23,7 @@ def linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     rms_norm: tuple[Tensor, float] | None = None,
-    activation: _activations.Name | None = None,
+    activation: _activations.Activation | None = None,
     residual: Tensor | None = None,
     constant_weight: bool = False,
 ) -> Tensor:
@@ -36,7 +36,8 @@ def linear(
         out: Receives the result and is returned. It may be `residual`, but may overlap no other input.
         out_dtype: x's dtype, or `torch.float32`.
         rms_norm: `(gain, eps)`, where gain is `[K]`.
-        activation: A gated one ("swiglu", "geglu", "relu2_glu") takes a `[gate; up]` weight and gives N / 2 columns.
+        activation: A name such as "gelu", or a `ClampedSwiGLU`. A gated one, such as "swiglu", takes a `[gate; up]`
+            weight and gives N / 2 columns.
         residual: Of the result's shape.
         constant_weight: Promises that the weight's last write has finished, so that it may be read while earlier
             kernels still run. It does not change the result.
@@ -77,7 +78,8 @@ def linear(
     if gain is None and activation is None and residual is None:
         rest: tuple[Any, ...] = () if bias is None else (bias,)
     else:
-        rest = (bias, gain, eps, _activations.code(activation), residual)
+        code, clamp = _activations.encode(activation)
+        rest = (bias, gain, eps, code, residual) if clamp is None else (bias, gain, eps, code, residual, clamp)
     return binding.linear(out, x, weight, flags, rest)
 
 
@@ -123,7 +125,7 @@ def _step_by_step(
     bias: Tensor | None,
     gain: Tensor | None,
     eps: float,
-    activation: str | None,
+    activation: _activations.Activation | None,
     residual: Tensor | None,
     dtype: torch.dtype,
     kernel_flags: int | None,
@@ -132,7 +134,7 @@ def _step_by_step(
     for name, argument in (("bias", bias), ("residual", residual)):
         if argument is not None and not isinstance(argument, Tensor):
             raise TypeError(f"hotgemm: {name} must be a tensor or None, but is {type(argument).__name__}")
-    _activations.code(activation)  # refuses an unknown name before any work is done
+    _activations.encode(activation)  # refuses an unknown name before any work is done
     widen = activation is not None or residual is not None or dtype is not x.dtype
 
     def product(rows: Tensor) -> Tensor:

@@ -15,26 +15,36 @@ BATCH_INVARIANT = 2
 CONSTANT_WEIGHT = 4
 ALLOW_TF32 = 8
 FLOAT_RESULT = 16
+SAFE_LAUNCH_ORDER = 32
 _SM_LIMIT_SHIFT = 8
 _MOST_SMS = 2**31 - 1
+_SWITCHES = {"batch_invariant": BATCH_INVARIANT, "portable": PORTABLE, "safe_launch_order": SAFE_LAUNCH_ORDER}
 
 
 @contextlib.contextmanager
 def options(
-    *, batch_invariant: bool | None = None, sm_limit: int | None = None, portable: bool | None = None
+    *,
+    batch_invariant: bool | None = None,
+    sm_limit: int | None = None,
+    portable: bool | None = None,
+    safe_launch_order: bool | None = None,
 ) -> Iterator[None]:
     """Sets options for the calls that this thread makes inside the `with` block, and for their gradients.
 
-    An option that is left out keeps its value. The variables HOTGEMM_BATCH_INVARIANT, HOTGEMM_SM_LIMIT and
-    HOTGEMM_PORTABLE, read at import, give every thread's defaults.
+    An option that is left out keeps its value. Variables such as HOTGEMM_BATCH_INVARIANT, one for each option and read
+    at import, give every thread's defaults.
 
     Args:
         batch_invariant: A row's bits depend neither on the number of rows nor on the other rows.
         sm_limit: Occupy at most this many SMs, or all of them for 0.
         portable: Use the kernels that run on every GPU, even on Hopper.
+        safe_launch_order: Even with `constant_weight`, let the kernel after a call start only once the kernel before
+            it has ended. Some kernels that use programmatic dependent launch count on that order.
     """
     before = _this_thread.flags
-    _this_thread.flags = _changed(before, batch_invariant, sm_limit, portable)
+    _this_thread.flags = _changed(
+        before, sm_limit, batch_invariant=batch_invariant, portable=portable, safe_launch_order=safe_launch_order
+    )
     try:
         yield
     finally:
@@ -57,12 +67,12 @@ def _tf32_is_allowed() -> bool:
 _tf32_is_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _changed(flags: int, batch_invariant: bool | None, sm_limit: int | None, portable: bool | None) -> int:
-    for name, bit, value in (("batch_invariant", BATCH_INVARIANT, batch_invariant), ("portable", PORTABLE, portable)):
+def _changed(flags: int, sm_limit: int | None, **switches: bool | None) -> int:
+    for name, value in switches.items():
         if value not in (None, False, True):
             raise TypeError(f"hotgemm: {name} must be True or False, but is {value!r}")
         if value is not None:
-            flags = flags | bit if value else flags & ~bit
+            flags = flags | _SWITCHES[name] if value else flags & ~_SWITCHES[name]
     if sm_limit is None:
         return flags
     if isinstance(sm_limit, bool) or not isinstance(sm_limit, int) or sm_limit < 0:
@@ -87,12 +97,8 @@ def _count_variable(name: str) -> int:
 
 
 def _flags_from_environment() -> int:
-    return _changed(
-        0,
-        batch_invariant=switch_variable("HOTGEMM_BATCH_INVARIANT"),
-        sm_limit=_count_variable("HOTGEMM_SM_LIMIT"),
-        portable=switch_variable("HOTGEMM_PORTABLE"),
-    )
+    switches = {name: switch_variable(f"HOTGEMM_{name.upper()}") for name in _SWITCHES}
+    return _changed(0, _count_variable("HOTGEMM_SM_LIMIT"), **switches)
 
 
 class _ThreadState(threading.local):

@@ -19,20 +19,24 @@ void* current_stream(Device device) {
   return stream;
 }
 
+namespace {
+
+// An operator that allocates its result, one that writes `out`, and one that gives the plan.
+void define_product(torch::stable::detail::StableLibrary& library, const std::string& name,
+                    const std::string& arguments) {
+  library.def((name + "(" + arguments + ") -> Tensor").c_str());
+  library.def((name + "_out(Tensor(a!) out, " + arguments + ") -> ()").c_str());
+  library.def(("explain_" + name + "(str card, Tensor? out, " + arguments + ") -> str").c_str());
+}
+
+}  // namespace
+
 STABLE_TORCH_LIBRARY(hotgemm, library) {
-  const std::string rest =
-      "int flags, Tensor? bias=None, Tensor? gain=None, float eps=0.0, int activation=0, Tensor? residual=None";
-  const std::string linear_arguments = "Tensor x, Tensor weight, " + rest;
-  library.def(("linear(" + linear_arguments + ") -> Tensor").c_str());
-  library.def(("linear_out(Tensor(a!) out, " + linear_arguments + ") -> ()").c_str());
-  library.def(("explain_linear(str card, Tensor? out, " + linear_arguments + ") -> str").c_str());
+  define_product(library, "linear", linear_arguments(Storage::kDense));
+  define_product(library, "quantized_linear", linear_arguments(Storage::kPacked));
   library.def("matmul(Tensor a, Tensor b, int flags, float alpha) -> Tensor");
   library.def("matmul_out(Tensor(a!) out, Tensor a, Tensor b, int flags, float alpha, float beta) -> ()");
 
-  const std::string quantized_arguments = "Tensor x, Tensor packed, int n, int k, int kind, " + rest;
-  library.def(("quantized_linear(" + quantized_arguments + ") -> Tensor").c_str());
-  library.def(("quantized_linear_out(Tensor(a!) out, " + quantized_arguments + ") -> ()").c_str());
-  library.def(("explain_quantized_linear(str card, Tensor? out, " + quantized_arguments + ") -> str").c_str());
   const std::string written_plain_form =
       "int n, int k, int kind, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zero_points, Tensor(d!)? order";
   library.def(("quantize(Tensor matrix, " + written_plain_form + ") -> ()").c_str());
@@ -44,8 +48,8 @@ STABLE_TORCH_LIBRARY(hotgemm, library) {
 STABLE_TORCH_LIBRARY_IMPL(hotgemm, CUDA, backend) { implement_products(backend); }
 
 STABLE_TORCH_LIBRARY_IMPL(hotgemm, CompositeExplicitAutograd, any_backend) {
-  any_backend.impl("explain_linear", TORCH_BOX(&explain_linear));
-  any_backend.impl("explain_quantized_linear", TORCH_BOX(&explain_quantized_linear));
+  any_backend.impl("explain_linear", boxed<Linear<Storage::kDense>::explaining>);
+  any_backend.impl("explain_quantized_linear", boxed<Linear<Storage::kPacked>::explaining>);
 }
 
 }  // namespace hotgemm::binding

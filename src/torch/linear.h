@@ -1,29 +1,26 @@
-// A call of `linear` apart from its weight: the part that every weight format shares.
+// The operators behind `linear`: one that allocates its result, one that writes `out`, and one that explains.
 #pragma once
 
-#include "operators.h"
-#include "product.h"
+#include <string>
+
+#include "stack.h"
+#include "tensors.h"
 
 namespace hotgemm::binding {
 
-struct LinearCall {
-  // Checks the arguments against a weight of N rows and K columns, and `out` if there is one. Gives the result's shape.
-  std::vector<int64_t> check(const Matrices& weight, const Tensor* out) const;
+enum class Storage : uint8_t { kDense, kPacked };
 
-  // Checks likewise, and gives `out` or a meta tensor in its place.
-  [[nodiscard]] Tensor planned_result(const Matrices& weight, const OptionalTensor& out, Flags flags) const;
+// The arguments that the three share. They follow `out`, which follows `card`.
+std::string linear_arguments(Storage storage);
 
-  // The fields of the problem that do not depend on how leading dimensions fold. A packed format adds its own.
-  [[nodiscard]] hotgemm_problem epilogue(const Matrices& weight) const;
-
-  [[nodiscard]] Operands operands(const Matrices& weight, const Tensor& out) const;
-
-  const Tensor& x;
-  const OptionalTensor& bias;
-  const OptionalTensor& gain;
-  double eps;
-  int64_t activation;
-  const OptionalTensor& residual;
+template <Storage kStorage>
+struct Linear {
+  static Tensor returning(Stack& stack);
+  static void writing(Stack& stack);
+  static std::string explaining(Stack& stack);
 };
+
+extern template struct Linear<Storage::kDense>;
+extern template struct Linear<Storage::kPacked>;
 
 }  // namespace hotgemm::binding

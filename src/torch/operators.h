@@ -3,22 +3,11 @@
 
 #include <torch/csrc/stable/library.h>
 
-#include <string>
-
+#include "linear.h"
 #include "quantized.h"
 #include "tensors.h"
 
 namespace hotgemm::binding {
-
-Tensor linear(const Tensor& x, const Tensor& weight, int64_t flags, const OptionalTensor& bias,
-              const OptionalTensor& gain, double eps, int64_t activation, const OptionalTensor& residual);
-
-void linear_out(const Tensor& out, const Tensor& x, const Tensor& weight, int64_t flags, const OptionalTensor& bias,
-                const OptionalTensor& gain, double eps, int64_t activation, const OptionalTensor& residual);
-
-std::string explain_linear(const std::string& card, const OptionalTensor& out, const Tensor& x, const Tensor& weight,
-                           int64_t flags, const OptionalTensor& bias, const OptionalTensor& gain, double eps,
-                           int64_t activation, const OptionalTensor& residual);
 
 Tensor matmul(const Tensor& a, const Tensor& b, int64_t flags, double alpha);
 
@@ -26,12 +15,12 @@ void matmul_out(const Tensor& out, const Tensor& a, const Tensor& b, int64_t fla
 
 // Registers the operators that launch kernels, for one backend.
 inline void implement_products(torch::stable::detail::StableLibrary& backend) {
-  backend.impl("linear", TORCH_BOX(&linear));
-  backend.impl("linear_out", TORCH_BOX(&linear_out));
+  backend.impl("linear", boxed<Linear<Storage::kDense>::returning>);
+  backend.impl("linear_out", boxed<Linear<Storage::kDense>::writing>);
   backend.impl("matmul", TORCH_BOX(&matmul));
   backend.impl("matmul_out", TORCH_BOX(&matmul_out));
-  backend.impl("quantized_linear", TORCH_BOX(&quantized_linear));
-  backend.impl("quantized_linear_out", TORCH_BOX(&quantized_linear_out));
+  backend.impl("quantized_linear", boxed<Linear<Storage::kPacked>::returning>);
+  backend.impl("quantized_linear_out", boxed<Linear<Storage::kPacked>::writing>);
   backend.impl("quantize", TORCH_BOX(&quantize));
   backend.impl("pack", TORCH_BOX(&pack));
   backend.impl("unpack", TORCH_BOX(&unpack));

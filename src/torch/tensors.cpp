@@ -73,11 +73,18 @@ void check_same_dtype(Argument argument, Argument first) {
   }
 }
 
-void check_same_dtype_or_float(Argument argument, Argument first) {
+void check_companion(Argument argument, Argument first) {
+  check_same_device(argument, first);
   const Dtype found = argument.tensor.scalar_type(), expected = first.tensor.scalar_type();
   if (found != expected && found != Dtype::Float) {
     refuse(argument.name, " must be ", text(expected), " like ", first.name,
            expected == Dtype::Float ? "" : ", or float32", ", but is ", text(found));
+  }
+}
+
+void check_shape(Argument argument, Sizes expected) {
+  if (const Sizes sizes = argument.tensor.sizes(); !sizes.equals(expected)) {
+    refuse(argument.name, " must have shape ", text(expected), ", but has shape ", text(sizes));
   }
 }
 
@@ -90,10 +97,9 @@ void check_broadcasts(Argument argument, Sizes target) {
 }
 
 void check_out(const Tensor& out, Sizes expected, Argument first) {
-  check_same_device({"out", out}, first);
-  check_same_dtype_or_float({"out", out}, first);
+  check_companion({"out", out}, first);
+  check_shape({"out", out}, expected);
   const Sizes sizes = out.sizes(), strides = out.strides();
-  if (!sizes.equals(expected)) refuse("out must have shape ", text(expected), ", but has shape ", text(sizes));
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (strides[dim] == 0 && sizes[dim] > 1 && out.numel() > 0) {
       refuse("out must not overlap itself, but has shape ", text(sizes), " and strides ", text(strides));

@@ -40,11 +40,18 @@ std::string text(Device device);
 void check_has_kernel(Argument argument);
 void check_same_device(Argument argument, Argument first);
 void check_same_dtype(Argument argument, Argument first);
-void check_same_dtype_or_float(Argument argument, Argument first);
+// Such as a bias: on the device of `first`, and of its dtype or fp32.
+void check_companion(Argument argument, Argument first);
+void check_shape(Argument argument, Sizes expected);
 void check_broadcasts(Argument argument, Sizes target);
 void check_out(const Tensor& out, Sizes expected, Argument first);
 
 // A contiguous, uninitialised tensor from PyTorch's allocator.
 Tensor allocate(Sizes sizes, Dtype dtype, Device device);
+
+// What a call that only plans takes for its result.
+inline Tensor stand_in(Sizes sizes, Dtype dtype) {
+  return allocate(sizes, dtype, Device(torch::headeronly::DeviceType::Meta));
+}
 
 }  // namespace hotgemm::binding

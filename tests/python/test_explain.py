@@ -26,6 +26,20 @@ def test_cpu_and_meta_tensors_get_the_same_plan_as_from_the_c_api():
     assert hotgemm.explain(x.to("meta"), weight.to("meta"), activation="swiglu", card="H100") == expected
 
 
+def test_a_clamped_swiglu_is_planned_like_any_gate():
+    x, weight, clamped = meta(8, 512), meta(256, 512), hotgemm.ClampedSwiGLU(7)
+    expected = hotgemm.explain(x, weight, activation="swiglu", card="H100")
+    assert hotgemm.explain(x, weight, activation=clamped, card="H100") == expected
+    assert capi.explain(capi.problem(x, weight, activation=clamped), card="H100") == expected
+
+
+def test_plans_are_ranked_with_their_premium():
+    plans = capi.list_plans(capi.problem(meta(48, 4096), meta(4096, 4096)), card="H100")
+    prices = [plan["predicted_us"] + plan["premium_us"] for plan in plans]
+    assert len(prices) > 1
+    assert prices == pytest.approx(sorted(prices), rel=1e-4)
+
+
 def test_leading_dimensions_become_rows():
     weight = meta(4096, 4096)
     expected = hotgemm.explain(meta(96, 4096), weight, card="H100")

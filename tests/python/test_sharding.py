@@ -30,7 +30,7 @@ def check_linear(shard, Shard, Replicate, Partial):  # noqa: N803
         for addend in (residual, residual[:1, :, :1], residual[0, 0]):
             y = hotgemm.linear(*operands, residual=shard(addend, every))
             assert_same(y.full_tensor(), hotgemm.linear(x, weight, bias, residual=addend))
-        for activation in ("relu", "relu2_glu"):
+        for activation in ("relu", "relu2_glu", hotgemm.ClampedSwiGLU(7), hotgemm.ClampedSwiGLU(3)):
             y = hotgemm.linear(*operands, activation=activation, out_dtype=torch.float32)
             assert_same(
                 y.full_tensor(), hotgemm.linear(x, weight, bias, activation=activation, out_dtype=torch.float32)

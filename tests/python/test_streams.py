@@ -1,12 +1,14 @@
 """What only a real GPU shows: graphs, streams, threads, the order of launches, and which kernels run."""
 
 import concurrent.futures
+import ctypes
 
 import pytest
 import torch
 from support import assert_same, reference, whole
 
 import hotgemm
+from hotgemm._ops import capi
 
 
 def captured(function):
@@ -56,6 +58,38 @@ def test_new_threads_on_their_own_streams_share_a_weight(gpu):
     with concurrent.futures.ThreadPoolExecutor(len(inputs)) as pool:
         for x, results in zip(inputs, pool.map(repeat, inputs), strict=True):
             assert_same(results, reference(x, weight).expand_as(results))
+
+
+def test_a_threads_first_call_keeps_the_callers_context(gpu):
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def call(name, *arguments):
+        assert getattr(driver, name)(*arguments) == 0, name
+
+    def in_a_context_of_its_own():
+        device, context, current, memory = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_uint64()
+        call("cuDeviceGet", ctypes.byref(device), 0)
+        call("cuCtxCreate_v2", ctypes.byref(context), 0, device)
+        try:
+            # PyTorch's allocator knows only the primary context, so the operands come from the driver.
+            call("cuMemAlloc_v2", ctypes.byref(memory), ctypes.c_size_t(2 * 64 * 64 * 2))
+            call("cuMemsetD16_v2", memory, ctypes.c_ushort(0x3C00), ctypes.c_size_t(64 * 64))  # ones
+            problem = capi.problem(*[torch.empty(64, 64, device="meta", dtype=torch.float16)] * 2)
+            problem.x.data = problem.weight.data = memory.value
+            problem.out.data = memory.value + 64 * 64 * 2
+            assert capi._library().hotgemm_gemm(problem, None, None, 0, None) == 0
+            call("cuCtxGetCurrent", ctypes.byref(current))
+            assert current.value == context.value
+            out = torch.empty(64, 64, dtype=torch.float16)
+            addresses = ctypes.c_void_p(out.data_ptr()), ctypes.c_uint64(problem.out.data)
+            call("cuMemcpyDtoH_v2", *addresses, ctypes.c_size_t(out.nbytes))
+            assert out.unique().tolist() == [64]
+        finally:
+            call("cuCtxDestroy_v2", context)
+
+    call("cuInit", 0)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(in_a_context_of_its_own).result()
 
 
 def test_a_weight_may_be_the_result_of_the_call_before(gpu):

@@ -1,12 +1,9 @@
-"""The calls of the compiled operators, for dense and quantized weights alike. None of them has a gradient.
-
-`rest` is `(bias, gain, eps, activation, residual)`, or as many of them as differ from their defaults.
-"""
+"""The calls of the compiled operators, for dense and quantized weights alike. None of them has a gradient."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,7 +31,19 @@ _matmul: Any = OPERATORS.matmul.default
 _matmul_out: Any = OPERATORS.matmul_out.default
 
 
+class Rest(NamedTuple):
+    """The arguments of the `linear` operators that follow `flags`, as src/torch/linear.cpp defines them."""
+
+    bias: Tensor | None = None
+    gain: Tensor | None = None
+    eps: float = 0.0
+    activation: int = 0
+    residual: Tensor | None = None
+    clamp: list[float] | None = None
+
+
 def linear(out: Tensor | None, x: Tensor, weight: Weight, flags: int, rest: tuple[Any, ...]) -> Tensor:
+    """`rest` is the start of a `Rest`, as far as it differs from the defaults."""
     if isinstance(weight, Tensor):
         returning, writing, arguments = _linear, _linear_out, (x, weight, flags, *rest)
     elif isinstance(packed := weight._stored, Tensor):

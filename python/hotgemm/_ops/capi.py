@@ -31,6 +31,10 @@ class Quantization(ctypes.Structure):
     _fields_ = (("format", ctypes.c_int32), ("group_size", ctypes.c_int32), ("reordered", ctypes.c_int32))
 
 
+class Clamp(ctypes.Structure):
+    _fields_ = (("limit", ctypes.c_float), ("alpha", ctypes.c_float), ("offset", ctypes.c_float))
+
+
 class Problem(ctypes.Structure):
     _fields_ = (
         ("size", ctypes.c_size_t),
@@ -49,6 +53,7 @@ class Problem(ctypes.Structure):
         ("norm_epsilon", ctypes.c_float),
         ("activation", ctypes.c_int32),
         ("quantization", Quantization),
+        ("clamp", Clamp),
     )
 
 
@@ -63,6 +68,8 @@ class Options(ctypes.Structure):
         ("allow_tf32", ctypes.c_int32),
         ("batch_invariant", ctypes.c_int32),
         ("plan", ctypes.c_char_p),
+        ("safe_launch_order", ctypes.c_int32),
+        ("reserved", ctypes.c_int32),
     )
 
     def __init__(self, *, plan: str | None = None, **fields: int) -> None:
@@ -79,7 +86,7 @@ def problem(
     bias: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
     rms_norm: tuple[torch.Tensor, float] | None = None,
-    activation: str | None = None,
+    activation: _activations.Activation | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> Problem:
@@ -90,9 +97,9 @@ def problem(
     """
     (m, k), n = x.shape[-2:], weight.shape[-2]
     (batch,) = torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2], (1,))
-    code = _activations.code(activation)
+    code, clamp = _activations.encode(activation)
     if out is None:
-        out = torch.empty(batch, m, n // 2 if code in _activations.GATED_CODES else n, dtype=x.dtype, device="meta")
+        out = torch.empty(batch, m, _activations.columns(code, n), dtype=x.dtype, device="meta")
     gain, epsilon = rms_norm or (None, 0.0)
     operands = {"x": x, "weight": weight, "bias": bias, "out": out, "residual": residual, "norm_gain": gain}
     return Problem(
@@ -105,6 +112,7 @@ def problem(
         beta=beta,
         norm_epsilon=epsilon,
         activation=code,
+        clamp=Clamp(*clamp or ()),
         **{name: _matrix(tensor, slot) for slot, (name, tensor) in enumerate(operands.items()) if tensor is not None},
     )
 

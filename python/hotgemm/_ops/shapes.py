@@ -11,20 +11,11 @@ import torch
 from torch import Tensor
 
 from .. import _activations, _options
-from .binding import OPERATORS
+from .binding import OPERATORS, Rest
 
 
-def _fake_linear(
-    x: Tensor,
-    weight: Tensor,
-    flags: int,
-    bias: Tensor | None = None,
-    gain: Tensor | None = None,
-    eps: float = 0.0,
-    activation: int = 0,
-    residual: Tensor | None = None,
-) -> Tensor:
-    columns = weight.shape[0] // 2 if activation in _activations.GATED_CODES else weight.shape[0]
+def _fake_linear(x: Tensor, weight: Tensor, flags: int, *rest: Any, **keywords: Any) -> Tensor:
+    columns = _activations.columns(Rest(*rest, **keywords).activation, weight.shape[0])
     return x.new_empty((*x.shape[:-1], columns), dtype=_result_dtype(x, flags))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import _activations
+from .binding import Rest
 
 Rule = tuple[list[Any], list[Any]]
 """On one dimension of a mesh: the placement of the result, and that of each operand that is present."""
@@ -35,35 +36,27 @@ def _register() -> None:
     register_sharding(torch.ops.hotgemm.matmul.default)(_matmul_rules)
 
 
-def _linear_rules(
-    x: Any,
-    weight: Any,
-    flags: int,
-    bias: Any = None,
-    gain: Any = None,
-    eps: float = 0.0,
-    activation: int = 0,
-    residual: Any = None,
-) -> Iterator[Rule]:
+def _linear_rules(x: Any, weight: Any, flags: int, *arguments: Any, **keywords: Any) -> Iterator[Rule]:
     from torch.distributed.tensor import Partial, Replicate, Shard
 
+    rest = Rest(*arguments, **keywords)
     whole, last = Replicate(), x.ndim - 1
     shape = (*x.shape[:-1], weight.shape[0])
 
     def rule(result: Any, of_x: Any, of_weight: Any) -> Rule:
         placed = [
-            (bias, _following(result, shape, bias)),
-            (gain, whole),
-            (residual, _following(result, shape, residual)),
+            (rest.bias, _following(result, shape, rest.bias)),
+            (rest.gain, whole),
+            (rest.residual, _following(result, shape, rest.residual)),
         ]
         return [result], [of_x, of_weight, *(placement for operand, placement in placed if operand is not None)]
 
     yield rule(whole, whole, whole)
     for dimension in range(last):
         yield rule(Shard(dimension), Shard(dimension), whole)
-    if activation not in _activations.GATED_CODES:  # a shard of [gate; up] holds no pairs
+    if rest.activation not in _activations.GATED_CODES:  # a shard of [gate; up] holds no pairs
         yield rule(Shard(last), whole, Shard(0))
-    if gain is None and not activation:  # both need a whole sum
+    if rest.gain is None and not rest.activation:  # both need a whole sum
         yield rule(Partial(), Shard(last), Shard(1))
 
 

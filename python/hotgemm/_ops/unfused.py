@@ -20,7 +20,7 @@ def linear(
     product: Callable[[Tensor], Tensor],
     x: Tensor,
     rms_norm: tuple[Tensor, float] | None,
-    activation: str | None,
+    activation: _activations.Activation | None,
     residual: Tensor | None,
 ) -> Tensor:
     """The norm before `product`, and the activation and residual after it in the precision that it gives."""
