@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _activations, _options, _routing
-from ._ops import autograd, binding, nested, results, sharding, unfused
+from ._ops import autograd, binding, checks, nested, results, sharding, unfused
 from ._quantized.weight import QuantizedWeight
 
 Weight = Tensor | QuantizedWeight
@@ -42,10 +42,9 @@ def linear(
         constant_weight: Promises that the weight's last write has finished, so that it may be read while earlier
             kernels still run. It does not change the result.
     """
-    if not isinstance(x, Tensor):
-        raise TypeError(f"hotgemm: x must be a tensor, but is {type(x).__name__}")
-    if not isinstance(weight, _WEIGHT_KINDS):
-        raise TypeError(f"hotgemm: weight must be a tensor or a QuantizedWeight, but is {type(weight).__name__}")
+    if not (isinstance(x, Tensor) and isinstance(weight, _WEIGHT_KINDS)):
+        checks.tensors(x=x)
+        check_weight("weight", weight)
     if x.is_nested:
         nested.refuse_out(out)
         rows, added = nested.rows(x), nested.matching_rows(residual, x)
@@ -83,6 +82,11 @@ def linear(
     return binding.linear(out, x, weight, flags, rest)
 
 
+def check_weight(name: str, weight: Weight) -> None:
+    if not isinstance(weight, _WEIGHT_KINDS):
+        raise TypeError(f"hotgemm: {name} must be a tensor or a QuantizedWeight, but is {type(weight).__name__}")
+
+
 def split_norm(rms_norm: tuple[Tensor, float]) -> tuple[Tensor, float]:
     if isinstance(rms_norm, (tuple, list)) and len(rms_norm) == 2:
         gain, eps = rms_norm
@@ -103,20 +107,13 @@ def autocast(
     out_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Weight, Tensor | None, Tensor | None, Tensor | None, torch.dtype | None]:
     """The same arguments, as autocast wants them."""
-    dtype = _routing.autocast_dtype(x)
-    if dtype is None or x.dtype not in _routing.KERNEL_DTYPES:
+    dtype = _routing.autocast_product_dtype(x)
+    if dtype is None:
         return x, weight, bias, gain, residual, out_dtype
-
-    def fitting(tensor: Tensor | None) -> Tensor | None:
-        # The epilogue reads fp32 as it is, which spares a kernel and a rounding.
-        return tensor.float() if isinstance(tensor, Tensor) and tensor.dtype is not dtype else tensor
-
-    residual = fitting(residual)
+    bias, gain, residual = (_routing.autocast_companion(each, dtype) for each in (bias, gain, residual))
     if out_dtype is None and isinstance(residual, Tensor):
         out_dtype = residual.dtype  # as in PyTorch, where adding a 16-bit product to fp32 gives fp32
-    if isinstance(weight, Tensor):
-        weight = _routing.autocast(weight, dtype)
-    return x.to(dtype), weight, fitting(bias), fitting(gain), residual, out_dtype
+    return x.to(dtype), _routing.autocast(weight, dtype), bias, gain, residual, out_dtype
 
 
 def _step_by_step(
@@ -131,9 +128,7 @@ def _step_by_step(
     kernel_flags: int | None,
 ) -> Tensor:
     """The product is ours and differentiable if there are `kernel_flags`, and otherwise PyTorch's."""
-    for name, argument in (("bias", bias), ("residual", residual)):
-        if argument is not None and not isinstance(argument, Tensor):
-            raise TypeError(f"hotgemm: {name} must be a tensor or None, but is {type(argument).__name__}")
+    checks.optional_tensors(bias=bias, residual=residual)
     _activations.encode(activation)  # refuses an unknown name before any work is done
     widen = activation is not None or residual is not None or dtype is not x.dtype
 

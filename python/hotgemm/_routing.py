@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+_T = TypeVar("_T")
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -40,5 +44,20 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
-def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.dtype in KERNEL_DTYPES else tensor
+def autocast_product_dtype(x: Tensor) -> torch.dtype | None:
+    """Likewise, but None too where autocast leaves this x alone."""
+    return autocast_dtype(x) if x.dtype in KERNEL_DTYPES else None
+
+
+def autocast(operand: _T, dtype: torch.dtype) -> _T:
+    """Leaves a quantized weight as it is."""
+    if isinstance(operand, Tensor) and operand.dtype in KERNEL_DTYPES:
+        return operand.to(dtype)  # type: ignore[return-value]
+    return operand
+
+
+def autocast_companion(tensor: _T, dtype: torch.dtype) -> _T:
+    """For such as a bias. The kernels read fp32 as it is, which spares a kernel and a rounding."""
+    if isinstance(tensor, Tensor) and tensor.dtype is not dtype:
+        return tensor.float()  # type: ignore[return-value]
+    return tensor

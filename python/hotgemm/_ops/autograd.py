@@ -53,12 +53,12 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         of_x = of_weight = of_bias = None
         if ctx.needs_input_grad[2]:
-            of_bias = _as_rows(gradient).sum(0, dtype=torch.float32).sum_to_size(ctx.bias_shape).to(ctx.bias_dtype)
+            of_bias = as_rows(gradient).sum(0, dtype=torch.float32).sum_to_size(ctx.bias_shape).to(ctx.bias_dtype)
         gradient = gradient.to(ctx.dtype)
         if ctx.needs_input_grad[0]:
             of_x = matmul(gradient, weight if ctx.quantized is None else ctx.quantized.dequantize(ctx.dtype), ctx.flags)
         if ctx.needs_input_grad[1]:
-            of_weight = matmul(_as_rows(gradient).T, _as_rows(x), ctx.flags)
+            of_weight = matmul(as_rows(gradient).T, as_rows(x), ctx.flags)
         return of_x, of_weight, of_bias, None
 
 
@@ -88,7 +88,7 @@ class _Matmul(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             a = a[None] if a_is_vector else a
             if len(ctx.b_shape) <= 2:  # the whole batch shares b, so the product itself can sum over it
-                of_b = matmul(_as_rows(a).T, _as_rows(gradient), ctx.flags, ctx.alpha).view(ctx.b_shape)
+                of_b = matmul(as_rows(a).T, as_rows(gradient), ctx.flags, ctx.alpha).view(ctx.b_shape)
             else:
                 of_b = matmul(a.mT, gradient, ctx.flags, ctx.alpha).sum_to_size(ctx.b_shape)
         return of_a, of_b, None, None
@@ -96,14 +96,14 @@ class _Matmul(torch.autograd.Function):
 
 def _save_operands(ctx: Any, first: Tensor, second: Tensor | None, flags: int) -> None:
     # Each operand serves only the other's gradient, so a frozen weight keeps no activations alive.
-    ctx.save_for_backward(first if _is_trained(second) else None, second if _is_trained(first) else None)
+    ctx.save_for_backward(first if is_trained(second) else None, second if is_trained(first) else None)
     ctx.dtype = first.dtype
     ctx.flags = flags & ~(_options.CONSTANT_WEIGHT | _options.FLOAT_RESULT)
 
 
-def _is_trained(operand: Tensor | None) -> bool:
+def is_trained(operand: Tensor | None) -> bool:
     return operand is not None and (operand.requires_grad or _routing.is_transformed())
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor) -> Tensor:
     return tensor[None].flatten(0, -2)

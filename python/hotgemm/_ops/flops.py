@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.flop_counter import register_flop_formula
 
+from . import groups
 from .binding import OPERATORS
 
 Shape = Sequence[int]
@@ -41,3 +42,8 @@ def _quantized_linear_out(out: Shape, x: Shape, packed: Shape, n: int, *rest: An
 @register_flop_formula(OPERATORS.matmul_out)
 def _matmul_out(out: Shape, a: Shape, *rest: Any, **keywords: Any) -> int:
     return 2 * math.prod(out) * a[-1]
+
+
+@register_flop_formula([groups.OPERATORS.multiply_each, groups.OPERATORS.sum_each])
+def _each_group(a: Shape, b: Shape, *rest: Any, **keywords: Any) -> int:
+    return 2 * math.prod(a) * b[1]

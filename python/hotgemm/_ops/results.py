@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _options
+from . import checks
 
 
 def dtype(first: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
@@ -27,8 +28,7 @@ def flag(first: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> in
 def check_fits(out: Tensor, result: Tensor) -> None:
     if out.device != result.device:
         raise RuntimeError(f"hotgemm: out must be on {result.device} like the operands, but is on {out.device}")
-    if out.shape != result.shape:
-        raise RuntimeError(f"hotgemm: out must have shape {list(result.shape)}, but has shape {list(out.shape)}")
+    checks.shape("out", out, result.shape)
 
 
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:
