@@ -103,9 +103,13 @@ typedef struct hotgemm_options {
   int32_t reserved; /* 0 */
 } hotgemm_options;
 
+/* The initializers list every field, since -Wextra warns of any that is left out. */
 /* clang-format off */
-#define HOTGEMM_PROBLEM_INIT {sizeof(hotgemm_problem), 1, 0, 0, 0, 1.0f, 0.0f}
-#define HOTGEMM_OPTIONS_INIT {sizeof(hotgemm_options)}
+#define HOTGEMM_NO_MATRIX_ {NULL, 0, 0, 0, 0}
+#define HOTGEMM_PROBLEM_INIT                                                                                      \
+  {sizeof(hotgemm_problem), 1, 0, 0, 0, 1.0f, 0.0f, HOTGEMM_NO_MATRIX_, HOTGEMM_NO_MATRIX_, HOTGEMM_NO_MATRIX_,   \
+   HOTGEMM_NO_MATRIX_, HOTGEMM_NO_MATRIX_, HOTGEMM_NO_MATRIX_, 0.0f, 0, {0, 0, 0}, {0.0f, 0.0f, 0.0f}}
+#define HOTGEMM_OPTIONS_INIT {sizeof(hotgemm_options), 0, 0, 0, 0, 0, NULL, 0, 0}
 /* clang-format on */
 
 /* How much scratch memory hotgemm_gemm needs for this call on the current device. Usually none. */
@@ -148,7 +152,7 @@ typedef struct hotgemm_plain_weight {
 } hotgemm_plain_weight;
 
 /* clang-format off */
-#define HOTGEMM_PLAIN_WEIGHT_INIT {sizeof(hotgemm_plain_weight)}
+#define HOTGEMM_PLAIN_WEIGHT_INIT {sizeof(hotgemm_plain_weight), 0, 0, {0, 0, 0}, NULL, NULL, NULL, NULL}
 /* clang-format on */
 
 /* Enqueues the quantization of an n by k `matrix`, of any dtype, into the arrays of `plain`, which is not reordered. */

@@ -25,3 +25,9 @@ add_executable(wrapper_tests wrapper_test.cpp)
 target_link_libraries(wrapper_tests PRIVATE hotgemm_twin GTest::gmock GTest::gtest_main)
 add_test(NAME wrapper COMMAND wrapper_tests)
 add_dependencies(cpu_tests wrapper_tests)
+
+foreach(language c c++)
+  add_test(NAME initializers_${language}
+           COMMAND ${CMAKE_C_COMPILER} -x ${language} -Wall -Wextra -Wpedantic -Werror -fsyntax-only
+                   -I${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR}/initializers.c)
+endforeach()
