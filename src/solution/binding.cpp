@@ -1,5 +1,6 @@
 // The entry point of an exported solution. It avoids <torch/extension.h>, which would double the time of the build.
-#include <ATen/ops/empty.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/csrc/Exceptions.h>
@@ -27,6 +28,11 @@ void check(const at::Tensor& a, const at::Tensor& b) {
               ", ", definition::kK, "], but is ", b.sizes());
 }
 
+// The GPU may be idle until the launch, so this goes straight to the allocator, past PyTorch's dispatcher.
+at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type, at::Device device) {
+  return at::detail::empty_cuda(sizes, type, device, std::nullopt);
+}
+
 // The kernels were chosen for this layout.
 at::Tensor contiguous_and_aligned(const at::Tensor& tensor) {
   const bool ready = tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16 == 0;
@@ -40,7 +46,7 @@ hotgemm_matrix matrix_of(const at::Tensor& tensor) {
 at::Tensor run(const at::Tensor& a, const at::Tensor& b) {
   check(a, b);
   const c10::cuda::CUDAGuard guard(a.device());
-  at::Tensor c = at::empty({a.size(0), definition::kN}, a.options());
+  at::Tensor c = empty({a.size(0), definition::kN}, kScalarType, a.device());
   if (c.numel() == 0) return c;
   const at::Tensor x = contiguous_and_aligned(a);
   const at::Tensor weight = contiguous_and_aligned(b);
@@ -58,7 +64,7 @@ at::Tensor run(const at::Tensor& a, const at::Tensor& b) {
                     "but slow. Set TORCH_CUDA_ARCH_LIST=9.0a and build it again.");
   }
   const int64_t bytes = product.plan().scratch.bytes;
-  const at::Tensor scratch = bytes > 0 ? at::empty({bytes}, a.options().dtype(at::kByte)) : at::Tensor();
+  const at::Tensor scratch = bytes > 0 ? empty({bytes}, at::kByte, a.device()) : at::Tensor();
   product.enqueue(bytes > 0 ? scratch.data_ptr() : nullptr, c10::cuda::getCurrentCUDAStream().stream());
   return c;
 }

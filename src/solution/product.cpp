@@ -40,16 +40,17 @@ Plan best_shipped_plan(const Shape& shape, const Device& device) {
 }  // namespace
 
 SolutionProduct::SolutionProduct(const hotgemm_problem& problem) : problem_(problem), shape_(shape_of(problem, {})) {
-  auto& [device, plans] = planning_for(driver::current_device());
+  const Device& hardware = driver::current_device();
+  auto& [device, plans] = planning_for(hardware);
   device_ = &device;
-  const auto found = plans.find(shape_);
-  plan_ = found != plans.end() ? found->second : plans[shape_] = best_shipped_plan(shape_, device);
+  misses_hopper_code_ = device.usable != hardware.usable;
+  auto found = plans.find(shape_);
+  if (found == plans.end()) found = plans.emplace(shape_, best_shipped_plan(shape_, device)).first;
+  plan_ = &found->second;
 }
 
-bool SolutionProduct::misses_hopper_code() const { return device_->usable != driver::current_device().usable; }
-
 void SolutionProduct::enqueue(void* scratch, void* stream) const {
-  launch({problem_, shape_, plan_, *device_, false, false, static_cast<uint8_t*>(scratch), stream});
+  launch({problem_, shape_, *plan_, *device_, false, false, static_cast<uint8_t*>(scratch), stream});
 }
 
 }  // namespace hotgemm

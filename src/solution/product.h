@@ -10,10 +10,10 @@ class SolutionProduct {
   // The problem is valid and not empty.
   explicit SolutionProduct(const hotgemm_problem& problem);
 
-  [[nodiscard]] const Plan& plan() const { return plan_; }
+  [[nodiscard]] const Plan& plan() const { return *plan_; }
 
   // Whether this is a Hopper GPU that has to make do with the portable kernels.
-  [[nodiscard]] bool misses_hopper_code() const;
+  [[nodiscard]] bool misses_hopper_code() const { return misses_hopper_code_; }
 
   void enqueue(void* scratch, void* stream) const;
 
@@ -21,7 +21,8 @@ class SolutionProduct {
   hotgemm_problem problem_;
   Shape shape_;
   const Device* device_;
-  Plan plan_;
+  const Plan* plan_;
+  bool misses_hopper_code_;
 };
 
 }  // namespace hotgemm

@@ -1,5 +1,6 @@
 #include "solution/shipped.h"
 
+#include <array>
 #include <map>
 
 #include "launch/kernels.h"
@@ -14,7 +15,7 @@ std::map<std::string, driver::Kernel>& kernels() {
   return by_name;
 }
 
-driver::Kernel kernel_named(const std::string& name) {
+const driver::Kernel& kernel_named(const std::string& name) {
   require(is_shipped(name), "this solution was exported without the kernel ", name);
   return kernels().at(name);
 }
@@ -25,7 +26,14 @@ Shipped::Shipped(const char* name, const driver::Kernel& kernel) noexcept { kern
 
 bool is_shipped(const std::string& name) { return kernels().count(name) != 0; }
 
-driver::Kernel product_kernel(int index) { return kernel_named(name_of(kCatalog.at(index))); }
+// Spelling out a name allocates, so a thread does it only once for each kernel.
+driver::Kernel product_kernel(int index) {
+  thread_local std::array<const driver::Kernel*, kCatalog.size()> by_index{};
+  const driver::Kernel*& kernel = by_index.at(index);
+  if (kernel == nullptr) kernel = &kernel_named(name_of(kCatalog.at(index)));
+  return *kernel;
+}
+
 driver::Kernel relayout_kernel(const Format& /*format*/) { return kernel_named("relayout"); }
 driver::Kernel prepare_kernel(XQuantization /*to*/, int /*dtype*/) { return kernel_named("prepare"); }
 

@@ -90,6 +90,7 @@ def test_is_self_contained(export, sources, few_sizes, k, dtype, packs):
     assert not any(re.search("<(torch|ATen|c10)/", text) for path, text in files.items() if "binding" not in path)
     compiled = [Path(path).name for path in files if path.endswith((".cpp", ".cu"))]
     assert len(set(compiled)) == len(compiled)  # PyTorch puts all objects in one folder
+    assert all("#pragma GCC optimize" in text.split("#include")[0] for path, text in files.items() if ".cpp" in path)
 
 
 @pytest.mark.skipif(not os.environ.get("HOTGEMM_TEST_SOLUTION_BUILD"), reason="scripts/test asks for this long build")

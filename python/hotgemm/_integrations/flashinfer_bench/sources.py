@@ -14,6 +14,8 @@ ENTRY_POINT = "solution/binding.cpp::run"
 _HOST_FOLDERS = ("families", "plan", "launch", "solution")
 _COMPILED = (".cpp", ".cu")
 _KERNELS_IN_A_FILE = 4  # files compile in parallel, but each one first costs as much as a kernel or two
+# FlashInfer-Bench counts the host's time, and passes the host compiler no -O.
+_OPTIMIZE = '#pragma GCC optimize("O2,inline")\n'
 _INCLUDE = re.compile(r'^#include (?:"(.+)"|<(hotgemm/.+)>)', re.MULTILINE)
 
 
@@ -22,6 +24,7 @@ def cuda(definition: Definition) -> dict[str, str]:
     root = libraries.find("source")
     library = (path for folder in _HOST_FOLDERS for path in sorted((root / folder).iterdir()))
     files = {path.relative_to(root).as_posix(): _read(path) for path in library if path.suffix in _COMPILED}
+    files |= {path: _OPTIMIZE + text for path, text in files.items() if path.endswith(".cpp")}
     files["solution/definition.h"] = _filled_in(_read(root / "solution/definition.h"), definition)
     files |= _instances(definition, root)
     _add_headers(files, root)
