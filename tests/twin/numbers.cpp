@@ -71,6 +71,10 @@ uint32_t round_pair_to_e4m3(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
+uint32_t e4m3_pair_to_f16(uint16_t pair) {
+  return twin::round_pair(twin::Type::kF16, twin::kE4m3Values[pair & 0xff], twin::kE4m3Values[pair >> 8]);
+}
+
 int round_to_int(float value) {
   using Limits = std::numeric_limits<int>;
   if (std::isnan(value)) return 0;

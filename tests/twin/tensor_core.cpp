@@ -235,6 +235,8 @@ void wgmma_wait(int pending) {
 
 namespace hotgemm::ptx {
 
+bool has_wgmma() { return twin::this_cluster().launch.device.capability == 90; }
+
 void wgmma_fence() {
   twin::require_hopper("wgmma.fence");
   twin::this_thread().wgmma_fenced = true;

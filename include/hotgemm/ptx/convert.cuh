@@ -36,6 +36,12 @@ HOTGEMM_DEVICE uint32_t round_pair_to_e4m3(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
+// Two E4M3 values as a pair of fp16, which is exact.
+HOTGEMM_DEVICE uint32_t e4m3_pair_to_f16(uint16_t pair) {
+  const __half2_raw both = __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3);
+  return both.x | uint32_t{both.y} << 16;
+}
+
 // Rounds to nearest, ties to even. NaN gives 0.
 HOTGEMM_DEVICE int round_to_int(float value) { return __float2int_rn(value); }
 

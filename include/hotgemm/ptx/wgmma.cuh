@@ -5,6 +5,8 @@
 
 namespace hotgemm::ptx {
 
+HOTGEMM_DEVICE bool has_wgmma() { return HOTGEMM_ON_HOPPER(true ||) false; }
+
 // Comes between any other access to the accumulators and the next wgmma.
 HOTGEMM_DEVICE void wgmma_fence() { HOTGEMM_HOPPER_ONLY(asm volatile("wgmma.fence.sync.aligned;" :: : "memory")); }
 HOTGEMM_DEVICE void wgmma_commit() {

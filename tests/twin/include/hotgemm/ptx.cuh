@@ -86,6 +86,7 @@ void barrier_wait(SharedAddress barrier, int parity);
 uint32_t bits_of(float value);
 float float_of(uint32_t bits);
 uint32_t round_pair_to_e4m3(float low, float high);
+uint32_t e4m3_pair_to_f16(uint16_t pair);
 int round_to_int(float value);
 uint32_t round_to_tf32(uint32_t bits);
 
@@ -192,6 +193,7 @@ void tma_store_wait() {
 }
 
 // wgmma.cuh
+bool has_wgmma();
 void wgmma_fence();
 void wgmma_commit();
 inline void pin(float& /*value*/) {}

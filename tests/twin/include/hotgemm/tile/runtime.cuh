@@ -11,7 +11,7 @@ namespace hotgemm::tile::runtime {
 
 template <class Tag>
 void require_hopper() {
-  if (!driver::current_device().is_hopper()) throw std::runtime_error("a pipeline needs a Hopper GPU");
+  if (driver::current_device().capability != 90) throw std::runtime_error("a pipeline needs a Hopper GPU");
 }
 
 inline CUtensorMap tensor_map(const void* data, uint64_t rows, uint64_t columns, uint64_t pitch, uint32_t box_rows) {
