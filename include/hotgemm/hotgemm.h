@@ -19,7 +19,16 @@ typedef enum hotgemm_status {
   HOTGEMM_RUNTIME_ERROR = 3 /* from CUDA, or out of host memory */
 } hotgemm_status;
 
-typedef enum hotgemm_dtype { HOTGEMM_F16 = 1, HOTGEMM_BF16 = 2, HOTGEMM_F32 = 3 } hotgemm_dtype;
+/* A matrix has one of the first three, unless its description says otherwise. */
+typedef enum hotgemm_dtype {
+  HOTGEMM_F16 = 1,
+  HOTGEMM_BF16 = 2,
+  HOTGEMM_F32 = 3,
+  HOTGEMM_I32 = 4,
+  HOTGEMM_I64 = 5,
+  HOTGEMM_I8 = 6,
+  HOTGEMM_E4M3 = 7
+} hotgemm_dtype;
 
 /* A gated activation applies to the first n / 2 columns, multiplies them by the others, and gives n / 2 columns. */
 typedef enum hotgemm_activation {
@@ -47,14 +56,17 @@ typedef enum hotgemm_format {
   HOTGEMM_TERNARY = 2,
   HOTGEMM_INT8 = 3,
   HOTGEMM_FP8 = 4,
-  HOTGEMM_FP8_BLOCK = 5
+  HOTGEMM_FP8_BLOCK = 5,
+  HOTGEMM_MXFP4 = 6,
+  HOTGEMM_NVFP4 = 7,
+  HOTGEMM_INT8_WEIGHT_ONLY = 8
 } hotgemm_format;
 
-/* How a weight is quantized. */
+/* How a weight is quantized. Only int4 and int8_weight_only take the last two, which are otherwise 0. */
 typedef struct hotgemm_quantization {
   int32_t format;     /* a hotgemm_format */
-  int32_t group_size; /* int4: 32, 64 or 128 columns share a scale, or a whole row if 0; otherwise 0 */
-  int32_t reordered;  /* int4: the groups follow an order of the columns that is stored with the weight */
+  int32_t group_size; /* 32, 64 or 128 columns share a scale, or a whole row if 0 */
+  int32_t reordered;  /* the groups follow an order of the columns that is stored with the weight */
 } hotgemm_quantization;
 
 /* Element (b, i, j) is data[b * batch_stride + i * row_stride + j * column_stride]. Strides count elements and are not
@@ -86,6 +98,11 @@ typedef struct hotgemm_problem {
   hotgemm_quantization quantization;
 
   hotgemm_clamp clamp; /* read only for HOTGEMM_CLAMPED_SWIGLU */
+
+  /* Null data, unless x is quantized already. x then has HOTGEMM_I8 or HOTGEMM_E4M3, as the weight's format has it,
+   * and these are its fp32 scales: m by 1, or m by ceil(k / 128) for fp8_block. There is no norm, out has any of the
+   * first three dtypes, and the bias and the residual have out's or fp32. */
+  hotgemm_matrix x_scales;
 } hotgemm_problem;
 
 /* Start from HOTGEMM_OPTIONS_INIT. A null pointer in place of the options means the same. */
@@ -131,31 +148,148 @@ HOTGEMM_API hotgemm_status hotgemm_explain(const hotgemm_problem* problem, const
 HOTGEMM_API hotgemm_status hotgemm_list_plans(const hotgemm_problem* problem, const hotgemm_options* options,
                                               const char* card, const char** json);
 
+#define HOTGEMM_MAX_EXPERTS 1024
+#define HOTGEMM_MAX_TOP_K 32
+
+/* A layer of experts. For each token, with a sum over its top_k slots, in order, and e = ids[token, slot]:
+ *
+ *   out = residual + sum(weights[token, slot] * (hidden[e] @ down[e]^T + down_bias[e]))
+ *   hidden[e] = activation(rms_norm(x) @ gate_up[e]^T + gate_up_bias[e])
+ *
+ * A slot whose id is outside 0 to experts - 1 adds nothing. hidden and each slot's result are rounded to x's dtype.
+ * Start from HOTGEMM_EXPERTS_PROBLEM_INIT. Null data leaves an optional matrix out. */
+typedef struct hotgemm_experts_problem {
+  size_t size; /* sizeof(hotgemm_experts_problem) */
+  int64_t tokens, top_k, experts, hidden, intermediate;
+  hotgemm_matrix x;       /* tokens by hidden, fp16 or bf16 */
+  hotgemm_matrix ids;     /* tokens by top_k, HOTGEMM_I32 or HOTGEMM_I64 */
+  hotgemm_matrix weights; /* tokens by top_k, of x's dtype or fp32 */
+  hotgemm_matrix out;     /* tokens by hidden, of x's dtype or fp32; overlaps neither an input nor itself */
+
+  /* The batch is the experts. A quantized one is a packed weight, as in hotgemm_problem. */
+  hotgemm_matrix gate_up; /* intermediate by hidden, with twice the rows for a gated activation */
+  hotgemm_matrix down;    /* hidden by intermediate */
+  hotgemm_quantization gate_up_quantization, down_quantization;
+
+  hotgemm_matrix gate_up_bias, down_bias; /* optional; a row for each expert, of x's dtype or fp32 */
+  hotgemm_matrix residual;                /* optional; like out, which it may be */
+  hotgemm_matrix norm_gain;               /* optional; 1 by hidden, of x's dtype or fp32 */
+  float norm_epsilon;
+  int32_t activation;  /* a hotgemm_activation */
+  hotgemm_clamp clamp; /* read only for HOTGEMM_CLAMPED_SWIGLU */
+  int32_t reserved;    /* 0 */
+} hotgemm_experts_problem;
+
+/* out = activation(x @ weight[g]^T + bias[g]) for rows offsets[g - 1] to offsets[g] - 1, where offsets[-1] is 0. Rows
+ * past the last offset become zero. An offset counts as no less than the one before it, and as no more than m.
+ * Start from HOTGEMM_GROUPED_PROBLEM_INIT. */
+typedef struct hotgemm_grouped_problem {
+  size_t size; /* sizeof(hotgemm_grouped_problem) */
+  int64_t groups, m, n, k;
+  hotgemm_matrix x;       /* m by k, fp16 or bf16 */
+  hotgemm_matrix weight;  /* n by k; the batch is the groups */
+  hotgemm_matrix offsets; /* 1 by groups, HOTGEMM_I32 or HOTGEMM_I64, in device memory */
+  hotgemm_matrix bias;    /* groups by n, of x's dtype or fp32; null data for none */
+  hotgemm_matrix out;     /* m by n, of x's dtype or fp32; overlaps neither an input nor itself */
+  hotgemm_quantization quantization;
+  int32_t activation;
+  hotgemm_clamp clamp;
+  int32_t reserved; /* 0 */
+} hotgemm_grouped_problem;
+
+typedef enum hotgemm_score { HOTGEMM_SOFTMAX = 0, HOTGEMM_SIGMOID = 1 } hotgemm_score;
+
+/* Each token's top_k largest of score(logits) + bias, the best first, and the lower id in a tie. The weights are the
+ * scores without the bias, divided by their sum if `renormalize`, times `scale`. Ids are distinct and in range even
+ * for NaN. Start from HOTGEMM_ROUTE_PROBLEM_INIT. */
+typedef struct hotgemm_route_problem {
+  size_t size; /* sizeof(hotgemm_route_problem) */
+  int64_t tokens, experts, top_k;
+  hotgemm_matrix logits;  /* tokens by experts */
+  hotgemm_matrix bias;    /* 1 by experts; null data for none */
+  hotgemm_matrix ids;     /* written: tokens by top_k, HOTGEMM_I32 */
+  hotgemm_matrix weights; /* written: tokens by top_k, fp32 */
+  int32_t score;          /* a hotgemm_score */
+  int32_t renormalize;
+  /* DeepSeek-V3's rule, unless groups is 0: the experts form that many equal groups, at most 32, each worth its two
+   * best, and only the best `kept_groups` compete. */
+  int32_t groups, kept_groups;
+  float scale;
+  int32_t reserved; /* 0 */
+} hotgemm_route_problem;
+
+/* clang-format off */
+#define HOTGEMM_EXPERTS_PROBLEM_INIT {.size = sizeof(hotgemm_experts_problem), .activation = HOTGEMM_SWIGLU}
+#define HOTGEMM_GROUPED_PROBLEM_INIT {.size = sizeof(hotgemm_grouped_problem)}
+#define HOTGEMM_ROUTE_PROBLEM_INIT {.size = sizeof(hotgemm_route_problem), .renormalize = 1, .scale = 1.0f}
+/* clang-format on */
+
+/* These are to their problems what hotgemm_gemm and its three companions are to a hotgemm_problem. None waits for the
+ * device or looks at the routing on the host, so one CUDA graph serves every routing. `constant_weight` covers the
+ * experts' weights alone. A layer is explained as an object with "plan", "predicted_us", "scratch_bytes" and "card",
+ * and with its two products under "gate_up" and "down". */
+HOTGEMM_API hotgemm_status hotgemm_experts_scratch_bytes(const hotgemm_experts_problem* problem,
+                                                         const hotgemm_options* options, size_t* bytes);
+HOTGEMM_API hotgemm_status hotgemm_experts(const hotgemm_experts_problem* problem, const hotgemm_options* options,
+                                           void* scratch, size_t scratch_bytes, void* stream);
+HOTGEMM_API hotgemm_status hotgemm_experts_explain(const hotgemm_experts_problem* problem,
+                                                   const hotgemm_options* options, const char* card, const char** json);
+HOTGEMM_API hotgemm_status hotgemm_experts_list_plans(const hotgemm_experts_problem* problem,
+                                                      const hotgemm_options* options, const char* card,
+                                                      const char** json);
+
+HOTGEMM_API hotgemm_status hotgemm_grouped_scratch_bytes(const hotgemm_grouped_problem* problem,
+                                                         const hotgemm_options* options, size_t* bytes);
+HOTGEMM_API hotgemm_status hotgemm_grouped(const hotgemm_grouped_problem* problem, const hotgemm_options* options,
+                                           void* scratch, size_t scratch_bytes, void* stream);
+HOTGEMM_API hotgemm_status hotgemm_grouped_explain(const hotgemm_grouped_problem* problem,
+                                                   const hotgemm_options* options, const char* card, const char** json);
+HOTGEMM_API hotgemm_status hotgemm_grouped_list_plans(const hotgemm_grouped_problem* problem,
+                                                      const hotgemm_options* options, const char* card,
+                                                      const char** json);
+
+/* Enqueues the choice of experts. Of the options, only constant_weight and safe_launch_order matter: together they
+ * set the launch order, as for a product. */
+HOTGEMM_API hotgemm_status hotgemm_route(const hotgemm_route_problem* problem, const hotgemm_options* options,
+                                         void* stream);
+
 /* A quantized weight of n rows and k columns in its plain form: row-major arrays in device memory, without gaps.
  * Start from HOTGEMM_PLAIN_WEIGHT_INIT. The weight in row i and column order[j] is (code(i, j) - zero point) * scale.
  *
- *   format      code                       scales
- *   int4        4 bits, unsigned           n by ceil(k / group_size), or n by 1 for whole rows
- *   ternary     2 bits, two's complement   n by 1
- *   int8        8 bits, two's complement   n by 1
- *   fp8         E4M3                       n by 1
- *   fp8_block   E4M3                       ceil(n / 128) by ceil(k / 128)
+ * FP4 weights are multiplied by their block scale too.
+ *
+ *   format             code                       scales                            block_scales
+ *   int4               4 bits, unsigned           n by ceil(k / group_size or k)
+ *   int8_weight_only   8 bits, unsigned           the same
+ *   ternary            2 bits, two's complement   n by 1
+ *   int8               8 bits, two's complement   n by 1
+ *   fp8                E4M3                       n by 1
+ *   fp8_block          E4M3                       ceil(n / 128) by ceil(k / 128)
+ *   mxfp4              E2M1                       null                              E8M0, n by ceil(k / 32)
+ *   nvfp4              E2M1                       n by 1                            E4M3, n by ceil(k / 16)
  */
 typedef struct hotgemm_plain_weight {
   size_t size; /* sizeof(hotgemm_plain_weight) */
   int64_t n, k;
   hotgemm_quantization quantization;
   uint8_t* codes;       /* n rows of ceil(k * bits / 8) bytes; a byte's first code is in its lowest bits */
-  float* scales;        /* packing keeps 19 significant bits of an int4 scale, and a product rounds it to x's dtype */
-  uint8_t* zero_points; /* int4 only: one for each scale, from 0 to 31; hotgemm_pack reads null as 8 everywhere */
-  int32_t* order;       /* a permutation of 0 to k - 1 if quantization.reordered, and otherwise null */
+  /* Where there are zero points, packing keeps 19 significant bits of an int4 scale and 16 of an int8_weight_only one,
+   * and a product rounds it to x's dtype. */
+  float* scales;
+  /* One for each scale: from 0 to 31 for int4, where hotgemm_pack reads null as 8 everywhere, and any for
+   * int8_weight_only, where null is 128. Other formats have none. */
+  uint8_t* zero_points;
+  int32_t* order;        /* a permutation of 0 to k - 1 if quantization.reordered, and otherwise null */
+  uint8_t* block_scales; /* FP4 only */
+  int64_t experts;       /* 0 for one matrix; otherwise every array holds this many matrices' in turn */
 } hotgemm_plain_weight;
 
 /* clang-format off */
 #define HOTGEMM_PLAIN_WEIGHT_INIT {sizeof(hotgemm_plain_weight), 0, 0, {0, 0, 0}, NULL, NULL, NULL, NULL}
 /* clang-format on */
 
-/* Enqueues the quantization of an n by k `matrix`, of any dtype, into the arrays of `plain`, which is not reordered. */
+/* Enqueues the quantization of an n by k `matrix`, whose batch is the experts, into the arrays of `plain`, which is not
+ * reordered. */
 HOTGEMM_API hotgemm_status hotgemm_quantize(const hotgemm_matrix* matrix, const hotgemm_plain_weight* plain,
                                             void* stream);
 
