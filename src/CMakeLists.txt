@@ -1,8 +1,8 @@
-file(GLOB HOTGEMM_HOST_SOURCES CONFIGURE_DEPENDS api/*.cpp families/*.cpp launch/*.cpp launch/instances/*.cpp plan/*.cpp)
+file(GLOB HOTGEMM_HOST_SOURCES CONFIGURE_DEPENDS api/*.cpp experts/*.cpp families/*.cpp launch/*.cpp launch/instances/*.cpp plan/*.cpp)
 file(GLOB HOTGEMM_KERNEL_SOURCES CONFIGURE_DEPENDS launch/instances/*.cu)
 list(REVERSE HOTGEMM_KERNEL_SOURCES) # the slowest to compile come first
 set(any_gpu_sources ${HOTGEMM_KERNEL_SOURCES})
-list(FILTER any_gpu_sources INCLUDE REGEX "/(portable|staging|weights)[^/]*$")
+list(FILTER any_gpu_sources INCLUDE REGEX "/(experts|portable|staging|weights)[^/]*$")
 set(HOTGEMM_DEFINITIONS HOTGEMM_VERSION="${PROJECT_VERSION}" $<$<BOOL:${HOTGEMM_OTHER_GPUS}>:HOTGEMM_OTHER_GPUS>)
 
 add_library(hotgemm SHARED ${HOTGEMM_KERNEL_SOURCES} launch/driver.cu ${HOTGEMM_HOST_SOURCES})

@@ -272,7 +272,7 @@ typedef struct hotgemm_plain_weight {
   size_t size; /* sizeof(hotgemm_plain_weight) */
   int64_t n, k;
   hotgemm_quantization quantization;
-  uint8_t* codes;       /* n rows of ceil(k * bits / 8) bytes; a byte's first code is in its lowest bits */
+  uint8_t* codes; /* n rows of ceil(k * bits / 8) bytes; a byte's first code is in its lowest bits */
   /* Where there are zero points, packing keeps 19 significant bits of an int4 scale and 16 of an int8_weight_only one,
    * and a product rounds it to x's dtype. */
   float* scales;

@@ -11,6 +11,9 @@
 
 #define HOTGEMM_DEVICE __device__ __forceinline__
 
+// Follows the parameters of a long lambda. A real call would serialize the wgmmas in it.
+#define HOTGEMM_INLINE __attribute__((always_inline))
+
 namespace hotgemm {
 
 using f16 = __half;

@@ -3,46 +3,22 @@
 #include <array>
 #include <cmath>
 
-#include "api/footprint.h"
+#include "api/arguments.h"
 #include "formats/all.h"
-#include "formats/packed_layout.h"
 #include "kernels/params.h"
 
 namespace hotgemm {
 namespace {
 
-const char* dtype_name(int dtype) {
-  switch (dtype) {
-    case HOTGEMM_F16:
-      return "float16";
-    case HOTGEMM_BF16:
-      return "bfloat16";
-    case HOTGEMM_F32:
-      return "float32";
-    default:
-      return "no hotgemm_dtype";
-  }
-}
-
-struct Argument {
-  const char* name;
-  const Matrix& matrix;
-  std::array<int64_t, 3> sizes;
-  bool used;
-
-  [[nodiscard]] Footprint footprint() const { return Footprint::of(matrix, sizes); }
-};
-
-enum ArgumentIndex : uint8_t { kOut, kX, kWeight, kBias, kResidual, kGain, kArguments };
-
-std::array<Argument, kArguments> arguments_of(const hotgemm_problem& p) {
-  const int64_t columns = is_gated(p.activation) ? p.n / 2 : p.n;
-  return {{{"out", p.out, {p.batch, p.m, columns}, true},
-           {"x", p.x, {p.batch, p.m, p.k}, true},
-           {"weight", p.weight, {p.batch, p.n, p.k}, p.quantization.format == HOTGEMM_DENSE},
-           {"bias", p.bias, {1, 1, p.n}, p.bias.data != nullptr},
-           {"residual", p.residual, {p.batch, p.m, columns}, p.residual.data != nullptr},
-           {"norm_gain", p.norm_gain, {1, 1, p.k}, p.norm_gain.data != nullptr}}};
+std::array<Argument, 6> arguments_of(const hotgemm_problem& p) {
+  const std::array<int64_t, 3> out{p.batch, p.m, is_gated(p.activation) ? p.n / 2 : p.n};
+  const Dtypes wider{p.x.dtype, HOTGEMM_F32};
+  return {{{"x", p.x, {p.batch, p.m, p.k}, kFloats},
+           {"out", p.out, out, wider, Use::kWritten},
+           weight_argument("weight", p.weight, p.quantization, {p.batch, p.n, p.k}, p.x.dtype, false),
+           {"bias", p.bias, {1, 1, p.n}, wider, Use::kOptional},
+           {"residual", p.residual, out, wider, Use::kResidual},
+           {"norm_gain", p.norm_gain, {1, 1, p.k}, wider, Use::kOptional}}};
 }
 
 void check_sizes(const hotgemm_problem& p) {
@@ -54,34 +30,10 @@ void check_sizes(const hotgemm_problem& p) {
   check_size("batch * n", p.weight.batch_stride != 0 ? p.batch * p.n : 0);
 }
 
-void check_matrix(const Argument& argument, int x_dtype, bool may_be_fp32) {
-  const Matrix& matrix = argument.matrix;
-  require(matrix.dtype == x_dtype || (may_be_fp32 && matrix.dtype == HOTGEMM_F32), argument.name,
-          " must have x's dtype, ", dtype_name(x_dtype), may_be_fp32 ? ", or float32" : "", ", but has ",
-          dtype_name(matrix.dtype));
-  check_strides(argument.name, matrix, argument.sizes);
-}
-
-bool same_elements(const Matrix& a, const Matrix& b, const std::array<int64_t, 3>& sizes) {
-  return a.data == b.data && a.dtype == b.dtype && (sizes[0] == 1 || a.batch_stride == b.batch_stride) &&
-         (sizes[1] == 1 || a.row_stride == b.row_stride) && (sizes[2] == 1 || a.column_stride == b.column_stride);
-}
-
 }  // namespace
 
 void check_size(const char* name, int64_t size, int64_t most) {
   require(size >= 0 && size <= most, name, " must be between 0 and ", most, ", but is ", size);
-}
-
-void check_strides(const char* name, const hotgemm_matrix& matrix, const std::array<int64_t, 3>& sizes) {
-  require(std::min({matrix.batch_stride, matrix.row_stride, matrix.column_stride}) >= 0, name,
-          " must have no negative stride, but has (", matrix.batch_stride, ", ", matrix.row_stride, ", ",
-          matrix.column_stride, ")");
-  const auto reach = [&](int i, int64_t stride) {
-    return static_cast<double>(sizes.at(i) - 1) * static_cast<double>(stride);
-  };
-  require(reach(0, matrix.batch_stride) + reach(1, matrix.row_stride) + reach(2, matrix.column_stride) < 1e17, name,
-          "'s strides reach beyond any memory");
 }
 
 const Format& check_quantization(const hotgemm_quantization& quantization, int64_t k) {
@@ -106,16 +58,23 @@ void check_activation(int activation, const hotgemm_clamp& clamp) {
   require(std::isfinite(clamp.alpha) && std::isfinite(clamp.offset), "clamp.alpha and clamp.offset must be finite");
 }
 
-void check_description(const hotgemm_problem& problem, const hotgemm_options& options) {
+void check_norm(const hotgemm_matrix& gain, float epsilon) {
+  require(gain.data == nullptr || epsilon >= 0, "norm_epsilon must not be negative, but is ", epsilon);
+}
+
+hotgemm_options read_options(const hotgemm_options* given) {
+  const hotgemm_options options = given != nullptr ? read_sized(given, sizeof(size_t), "options") : hotgemm_options{};
+  require(options.sm_limit >= 0, "sm_limit must not be negative, but is ", options.sm_limit);
+  return options;
+}
+
+void check_description(const hotgemm_problem& problem) {
   const int dtype = problem.x.dtype;
   require(dtype >= HOTGEMM_F16 && dtype <= HOTGEMM_F32, "x.dtype must be a hotgemm_dtype, but is ", dtype);
   check_activation(problem.activation, problem.clamp);
   check_sizes(problem);
   check_quantization(problem.quantization, problem.k);
-  const auto arguments = arguments_of(problem);
-  for (int i = 0; i < kArguments; ++i) {
-    if (arguments.at(i).used) check_matrix(arguments.at(i), dtype, i != kWeight);
-  }
+  check_layouts(arguments_of(problem));
   if (problem.quantization.format != HOTGEMM_DENSE) {
     require(dtype != HOTGEMM_F32, "x must be float16 or bfloat16 for a quantized weight, but is float32");
     require(problem.batch <= 1, "batch must be 1 for a quantized weight, but is ", problem.batch);
@@ -124,36 +83,11 @@ void check_description(const hotgemm_problem& problem, const hotgemm_options& op
           problem.n);
   require(problem.residual.data == nullptr || problem.beta == 0, "beta must be 0 with a residual, but is ",
           problem.beta);
-  require(problem.norm_gain.data == nullptr || problem.norm_epsilon >= 0, "norm_epsilon must not be negative, but is ",
-          problem.norm_epsilon);
-  require(options.sm_limit >= 0, "sm_limit must not be negative, but is ", options.sm_limit);
+  check_norm(problem.norm_gain, problem.norm_epsilon);
 }
 
-void check_memory(const hotgemm_problem& problem, const void* scratch, int64_t scratch_bytes) {
-  const auto arguments = arguments_of(problem);
-  const Footprint out = arguments[kOut].footprint();
-  const Footprint spare = Footprint::of_bytes(scratch, scratch_bytes);
-  require(!out.overlaps_itself(), "out's elements overlap each other: its strides are (", problem.out.batch_stride,
-          ", ", problem.out.row_stride, ", ", problem.out.column_stride, ")");
-
-  const auto check = [&](const char* name, const void* data, int alignment, const Footprint& used, bool may_be_out) {
-    if (used.empty()) return;
-    require(data != nullptr, name, ".data is null");
-    require(reinterpret_cast<uintptr_t>(data) % alignment == 0, name, ".data must be aligned to ", alignment, " bytes");
-    require(may_be_out || !used.overlaps(out), "out must not overlap ", name);
-    require(!used.overlaps(spare), "scratch must not overlap ", name);
-  };
-  for (int i = 0; i < kArguments; ++i) {
-    const Argument& argument = arguments.at(i);
-    const bool is_out = i == kOut || (i == kResidual && same_elements(argument.matrix, problem.out, argument.sizes));
-    if (argument.used) {
-      check(argument.name, argument.matrix.data, bytes_of(argument.matrix.dtype), argument.footprint(), is_out);
-    }
-  }
-  if (const hotgemm_quantization& how = problem.quantization; how.format != HOTGEMM_DENSE) {
-    const int64_t bytes = packed_layout(*find_format(how.format), problem.n, problem.k, how).bytes;
-    check("weight", problem.weight.data, 16, Footprint::of_bytes(problem.weight.data, bytes), false);
-  }
+void check_memory(const hotgemm_problem& problem, const void* scratch, size_t scratch_bytes, int64_t needed) {
+  check_memory(arguments_of(problem), scratch, scratch_bytes, needed);
 }
 
 }  // namespace hotgemm

@@ -4,7 +4,6 @@
 #include <hotgemm/hotgemm.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "formats/format.h"
@@ -32,16 +31,25 @@ Struct read_sized(const Struct* given, size_t least, const char* name) {
 constexpr int64_t kMaxSize = (int64_t{1} << 31) - (1 << 16);
 
 void check_size(const char* name, int64_t size, int64_t most = kMaxSize);
-void check_strides(const char* name, const hotgemm_matrix& matrix, const std::array<int64_t, 3>& sizes);
+void check_norm(const hotgemm_matrix& gain, float epsilon);
 void check_activation(int activation, const hotgemm_clamp& clamp);
 
 // Returns the format, for an fp16 x.
 const Format& check_quantization(const hotgemm_quantization& quantization, int64_t k);
 
-// Sizes, dtypes, strides and options: all that planning relies on.
-void check_description(const hotgemm_problem& problem, const hotgemm_options& options);
+// Null stands for the defaults.
+hotgemm_options read_options(const hotgemm_options* given);
+
+// Sizes, dtypes and strides: all that planning relies on.
+void check_description(const hotgemm_problem& problem);
+void check_description(const hotgemm_experts_problem& layer);
+void check_description(const hotgemm_grouped_problem& problem);
+void check_description(const hotgemm_route_problem& problem);
 
 // Null, misaligned and overlapping memory, for a problem whose output is not empty.
-void check_memory(const hotgemm_problem& problem, const void* scratch, int64_t scratch_bytes);
+void check_memory(const hotgemm_problem& problem, const void* scratch, size_t scratch_bytes, int64_t needed);
+void check_memory(const hotgemm_experts_problem& layer, const void* scratch, size_t scratch_bytes, int64_t needed);
+void check_memory(const hotgemm_grouped_problem& problem, const void* scratch, size_t scratch_bytes, int64_t needed);
+void check_memory(const hotgemm_route_problem& problem);
 
 }  // namespace hotgemm

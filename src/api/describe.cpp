@@ -20,6 +20,9 @@ const char* reason_for_portable(const Shape& shape, const Device& device) {
 std::string why(const Plan& plan, const Shape& shape, const Device& device) {
   std::string text = concat("limited by ", estimate(plan, shape, device).tightest_limit());
   if (!suits_wgmma_families(shape, device)) text += concat("; ", reason_for_portable(shape, device));
+  if (shape.grouping) {
+    text += concat("; priced for ", std::setprecision(3), 1.0 * shape.m / shape.grouping.experts, " tokens an expert");
+  }
   if (plan.split > 1)
     text += concat("; ", plan.units * plan.share(), " tiles alone would not fill ", device.sms, " SMs evenly");
   if (shape.batch_invariant) text += "; K is divided alike for every M";
@@ -57,6 +60,17 @@ std::string describe(const Plan& plan, const Shape& shape, const Device& device)
   const KernelInfo& kernel = plan.info();
   return describe_as(to_text(plan), name_of(kernel), kernel.host().name(), kernel.tokens, plan, device,
                      why(plan, shape, device));
+}
+
+std::string describe(const LayerPlan& layer, const Device& device) {
+  // clang-format off
+  return concat(
+      R"({"plan": )", json_string(to_text(layer.gate_up_plan) + "; " + to_text(layer.down_plan)),
+      R"(, "predicted_us": )", layer.predicted_us(device), R"(, "scratch_bytes": )", layer.scratch_bytes,
+      R"(, "card": )", json_string(device.name),
+      R"(, "gate_up": )", describe(layer.gate_up_plan, layer.gate_up.shape, device),
+      R"(, "down": )", describe(layer.down_plan, layer.down.shape, device), "}");
+  // clang-format on
 }
 
 std::string describe_empty(const Device& device) {

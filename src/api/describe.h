@@ -3,11 +3,12 @@
 
 #include <string>
 
-#include "plan/plan.h"
+#include "experts/layer.h"
 
 namespace hotgemm {
 
 std::string describe(const Plan& plan, const Shape& shape, const Device& device);
+std::string describe(const LayerPlan& layer, const Device& device);
 std::string describe_empty(const Device& device);
 std::string describe_build();
 

@@ -8,7 +8,7 @@ namespace hotgemm {
 
 Footprint Footprint::of(const hotgemm_matrix& matrix, const std::array<int64_t, 3>& sizes) {
   if (std::min({sizes[0], sizes[1], sizes[2]}) == 0) return {};
-  Footprint footprint = of_bytes(matrix.data, bytes_of(matrix.dtype));
+  Footprint footprint = of_bytes(matrix.data, bytes_of_any(matrix.dtype));
   const std::array<int64_t, 3> strides{matrix.batch_stride, matrix.row_stride, matrix.column_stride};
   for (int i = 0; i < 3; ++i) {
     if (sizes.at(i) == 1) continue;

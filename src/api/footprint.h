@@ -14,7 +14,8 @@ class Footprint {
 
   [[nodiscard]] bool empty() const { return bytes_ == 0; }
 
-  // Both may err towards true, but not for slices of one dense array, side by side or interleaved.
+  // Both tests may report an overlap that is not there, but never for slices of one dense array, side by side or
+  // interleaved.
   [[nodiscard]] bool overlaps_itself() const;
   [[nodiscard]] bool overlaps(const Footprint& other) const;
 

@@ -1,8 +1,8 @@
 // The C API's functions that make and read quantized weights.
 #include <vector>
 
+#include "api/arguments.h"
 #include "api/check.h"
-#include "api/footprint.h"
 #include "api/status.h"
 #include "formats/all.h"
 #include "kernels/params.h"
@@ -13,9 +13,11 @@ namespace hotgemm {
 namespace {
 
 hotgemm_plain_weight read_weight(const hotgemm_plain_weight* given) {
-  const hotgemm_plain_weight weight = read_sized(given, sizeof(hotgemm_plain_weight), "plain_weight");
+  const hotgemm_plain_weight weight = read_sized(given, offsetof(hotgemm_plain_weight, block_scales), "plain_weight");
   check_size("n", weight.n);
   check_size("k", weight.k);
+  check_size("experts", weight.experts);
+  require(1.0 * weight.experts * weight.n * weight.k < 1e17, "the weight is larger than any memory");
   require(weight.quantization.format != HOTGEMM_DENSE, "quantization.format must not be HOTGEMM_DENSE");
   check_quantization(weight.quantization, weight.k);
   return weight;
@@ -46,10 +48,13 @@ void check_buffers(const hotgemm_plain_weight& weight, bool is_written, const Bu
   require(affine || weight.zero_points == nullptr, "format ", weight.quantization.format, " has no zero_points");
   require(reordered || weight.order == nullptr, "order must be null unless quantization.reordered is set");
   const bool has_zero_points = affine && (is_written || weight.zero_points != nullptr);
-  const std::vector<Buffer> buffers{buffer("codes", weight.codes, 1, weight.n * plain.row_bytes),
-                                    buffer("scales", weight.scales, 4, 4 * plain.scales()),
-                                    buffer("zero_points", weight.zero_points, 1, has_zero_points ? plain.scales() : 0),
-                                    buffer("order", weight.order, 4, reordered ? 4 * weight.k : 0), other};
+  const auto array = [&](const char* name, const void* data, int bytes, int64_t count) {
+    return buffer(name, data, bytes, matrices_of(weight) * count * bytes);
+  };
+  const std::vector<Buffer> buffers{array("codes", weight.codes, 1, weight.n * plain.row_bytes),
+                                    array("scales", weight.scales, 4, plain.scales()),
+                                    array("zero_points", weight.zero_points, 1, has_zero_points ? plain.scales() : 0),
+                                    array("order", weight.order, 4, reordered ? weight.k : 0), other};
   for (auto one = buffers.begin(); one != buffers.end(); ++one) {
     if (one->footprint.empty()) continue;
     require(one->data != nullptr, one->name, " is null");
@@ -71,9 +76,10 @@ void launch_over(int64_t threads, const driver::Kernel& kernel, const void* para
 void repack(const hotgemm_plain_weight& weight, const void* packed, bool to_packed, void* stream) {
   const PackParams params{weight, plain_layout(format_of(weight), weight), packed_layout(weight),
                           static_cast<uint8_t*>(const_cast<void*>(packed))};
-  check_buffers(weight, !to_packed, buffer("packed", packed, 16, params.packed.bytes));
+  const int64_t bytes = params.packed.bytes_of_all(weight.experts);
+  check_buffers(weight, !to_packed, buffer("packed", packed, 16, bytes));
   const WeightKernels kernels = weight_kernels(format_of(weight));
-  launch_over(ceil_div(params.packed.bytes, kPieceBytes), to_packed ? kernels.pack : kernels.unpack, &params, stream);
+  launch_over(ceil_div(bytes, kPieceBytes), to_packed ? kernels.pack : kernels.unpack, &params, stream);
 }
 
 void quantize(const hotgemm_matrix* matrix, const hotgemm_plain_weight& weight, void* stream) {
@@ -81,11 +87,12 @@ void quantize(const hotgemm_matrix* matrix, const hotgemm_plain_weight& weight, 
   require(matrix->dtype >= HOTGEMM_F16 && matrix->dtype <= HOTGEMM_F32, "matrix.dtype must be a hotgemm_dtype, but is ",
           matrix->dtype);
   require(weight.quantization.reordered == 0, "quantization.reordered must be 0: hotgemm_quantize chooses no order");
-  const std::array<int64_t, 3> sizes{1, weight.n, weight.k};
+  const std::array<int64_t, 3> sizes{matrices_of(weight), weight.n, weight.k};
   check_strides("matrix", *matrix, sizes);
   check_buffers(weight, true, {"matrix.data", matrix->data, bytes_of(matrix->dtype), Footprint::of(*matrix, sizes)});
   const QuantizeParams params{weight, plain_layout(format_of(weight), weight), *matrix};
-  launch_over(params.plain.scales() * kWarpThreads, weight_kernels(format_of(weight)).quantize, &params, stream);
+  launch_over(matrices_of(weight) * params.plain.scales() * kWarpThreads, weight_kernels(format_of(weight)).quantize,
+              &params, stream);
 }
 
 }  // namespace
@@ -100,7 +107,8 @@ hotgemm_status hotgemm_quantize(const hotgemm_matrix* matrix, const hotgemm_plai
 hotgemm_status hotgemm_packed_bytes(const hotgemm_plain_weight* plain, size_t* bytes) {
   return status_of([&] {
     require(bytes != nullptr, "bytes is null");
-    *bytes = packed_layout(read_weight(plain)).bytes;
+    const hotgemm_plain_weight weight = read_weight(plain);
+    *bytes = packed_layout(weight).bytes_of_all(weight.experts);
   });
 }
 

@@ -8,7 +8,8 @@
 namespace hotgemm {
 namespace {
 
-// Such a weight takes several uneven waves of swapped tiles, and thousands of small blocks share it out more evenly.
+// A very large gated weight takes several uneven waves of swapped tiles, and thousands of small blocks share it out
+// more evenly.
 bool is_a_long_gated_stream(const Shape& shape) {
   return shape.gated && shape.m <= 8 && shape.k >= 2048 && 1.0 * shape.n * shape.k >= 1e8 &&
          shape.weight_layout == Layout::kKMajor;

@@ -21,6 +21,7 @@ class FamilyHost {
 
   // Adds the plans that are worth pricing for the kernel that `choice` names.
   virtual void add_candidates(Search& search, Choice choice) const = 0;
+  virtual void add_grouped_candidates(Search& /*search*/, Choice /*choice*/) const {}
 
   // Fills in the plan's threads and shared memory, and its blocks unless there is one for each tile or slice of one.
   // Returns why the plan cannot run, or null.

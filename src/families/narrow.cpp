@@ -13,7 +13,7 @@ class Narrow : public Swapped {
   }
 
   [[nodiscard]] bool may_fuse_prologue(const Choice& choice, const Shape& shape) const override {
-    return can_fuse_prologue(choice.info().tokens) && shape.m == 1 && shape.raw_x_regular;
+    return can_fuse_prologue(choice.info().tokens) && shape.m == 1 && shape.raw_x_regular && !shape.grouping;
   }
 
   [[nodiscard]] Pace pace(const Plan& plan, const Shape& /*shape*/) const override {
@@ -23,12 +23,11 @@ class Narrow : public Swapped {
 
  protected:
   [[nodiscard]] int max_warpgroups(const KernelInfo& kernel) const override {
-    return narrow_max_warpgroups(kernel.tokens);
+    return narrow_max_warpgroups(kernel.tokens, kernel.grouped);
   }
 
-  // More warps end a fused prologue sooner. And in a layer, two small blocks may land on one SM while others idle,
-  // where dequantizing to 16 bits then takes twice as long. So one wave of those gets warps that leave no room for a
-  // second.
+  // More warps finish a fused prologue sooner. They also keep two blocks of one wave off the same SM, where
+  // dequantizing to 16 bits would take twice as long while other SMs idle.
   void add_with_ring(Search& search, Choice choice) const override {
     if (choice.fused_prologue == 0) return search.add(choice);
     if (!search.shape.format->quantizes_x() && search.is_one_wave(choice)) {

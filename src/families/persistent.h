@@ -23,7 +23,7 @@ class Persistent : public FamilyHost {
   void launch(const Call& call, const Operands& operands) const final {
     const Plan& plan = call.plan;
     PersistentParams params{
-        make_scheduler(call), plan.output, plan.staged_pieces, {}, make_epilogue(call, operands), {}, {}};
+        make_scheduler(call), plan.output, plan.staged_pieces, {}, operands.x, make_epilogue(call, operands), {}, {}};
     params.mainloop = make_mainloop(call, operands, params.maps);
     if (plan.output != Output::kGeneral) params.out_map = make_out_map(call);
     launch_product(call, &params);

@@ -15,7 +15,8 @@ class Portable : public FamilyHost {
   [[nodiscard]] std::string_view name() const override { return "portable"; }
   [[nodiscard]] bool takes(const Shape& /*shape*/, const Device& /*device*/) const override { return true; }
 
-  // It rounds otherwise than wgmma, and its narrow tile otherwise than its square one.
+  // Portable tiles round differently from wgmma, and the thin one differently from the square one, so batch invariance
+  // allows only one of the three.
   void add_candidates(Search& search, Choice choice) const override {
     const Shape& shape = search.shape;
     if (shape.batch_invariant && (choice.rows < kGroupRows || suits_wgmma_families(shape, search.device))) return;
@@ -24,6 +25,15 @@ class Portable : public FamilyHost {
     const bool regular = shape.weight_layout == Layout::kKMajor && shape.x_layout == Layout::kKMajor;
     if (regular || shape.format->is_quantized() || shape.format->terms() > 1) return;
     choice.gather = 1;
+    search.add(choice);
+  }
+
+  void add_grouped_candidates(Search& search, Choice choice) const override {
+    const Shape& shape = search.shape;
+    // The others come first in the catalog, and what they take does not depend on M.
+    const bool others_take_it = !search.plans.empty() && search.plans.front().info().family != Family::kPortable;
+    if (shape.batch_invariant && (choice.rows < kGroupRows || others_take_it)) return;
+    choice.gather = shape.weight_layout != Layout::kKMajor ? 1 : 0;
     search.add(choice);
   }
 
@@ -42,7 +52,7 @@ class Portable : public FamilyHost {
     return choice.gather != 0 && !shape.format->is_quantized();
   }
 
-  // It has few plans to choose among, and mostly runs on cards that the fit has not seen.
+  // The fit is left out: this family has few plans to choose among, and mostly runs on cards that the fit has not seen.
   [[nodiscard]] Pace pace(const Plan& plan, const Shape& /*shape*/) const override {
     const PortableShape layout = shape_of(plan.info());
     Pace pace{1.0 * plan.rows / kGroupRows, mma_sync_clocks(plan.info()), (layout.stages - 1.0) * layout.k_partitions};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "families/family.h"
+#include "kernels/sm90/wide.h"
 
 namespace hotgemm {
 
@@ -16,7 +17,11 @@ inline const char* complete_ring(Plan& plan, const Shape& shape) {
 // With the weight as wgmma's A, 16-bit operands may be MN-major.
 inline bool wgmma_transposes(const Choice& choice, const Shape& shape, Layout layout, bool is_weight) {
   if (layout != Layout::kMnMajor || !shape.format->is_16_bit()) return false;
-  return is_weight ? !shape.gated : choice.info().tokens % 64 == 0;
+  const KernelInfo& kernel = choice.info();
+  if (!is_weight) return kernel.tokens % 64 == 0;
+  // Rows cannot be interleaved one by one there, so only the TMA epilogue finds a gate's partner.
+  return !shape.gated || (kernel.family == Family::kWide && shape.output == Output::kGated &&
+                          tma_epilogue_takes(shape.output, *shape.format, kernel.rows, kernel.tokens));
 }
 
 }  // namespace hotgemm

@@ -26,7 +26,7 @@ int64_t fused_x_bytes(const Choice& choice, const Shape& shape) {
 int evenly_dealt_rows(const Search& search, const Choice& choice) {
   const Shape& shape = search.shape;
   const int clusters = std::min(search.device.clusters.at(choice.split), search.sms / choice.split);
-  const int row_tiles = clusters / search.token_tiles(choice) / shape.batch;
+  const int row_tiles = clusters / (shape.grouping ? shape.m : search.token_tiles(choice)) / shape.batch;
   if (row_tiles == 0 || shape.n / row_tiles > 256) return 0;
   const int rows = round_up(ceil_div(shape.n, row_tiles), row_granule(shape));
   return rows < 16 || rows > 256 || rows % kGroupRows == 0 ? 0 : rows;
@@ -45,7 +45,61 @@ bool is_sensible(const Search& search, const Choice& choice) {
          2 * choice.split <= std::max(choice.steps(search.shape.k), 2);
 }
 
+// A block goes on to further tiles only if it is alone with each, and if each starts with the first partition of K.
+const char* complete_grouped(Plan& plan, const Shape& shape, const Device& device) {
+  if (plan.reduction_buffer == 0) return "a grouped product needs a reduction_buffer";
+  if (plan.blocks_per_sm == 0) return nullptr;
+  if (plan.split > 1) return "blocks that go through several tiles cannot split K";
+  if (plan.steps(shape.k) % plan.k_partitions != 0) return "k_partitions must divide the steps of K";
+  plan.blocks = std::min(plan.blocks, usable_sms(shape, device) * plan.blocks_per_sm);
+  return nullptr;
+}
+
 }  // namespace
+
+void Swapped::add_grouped_candidates(Search& search, Choice choice) const {
+  const Shape& shape = search.shape;
+  const bool lone = !shape.grouping.sorted, invariant = shape.batch_invariant;
+  if (invariant ? !keeps_invariance(choice.info()) : lone && choice.info().tokens > 8) return;
+  choice.reduction_buffer = choice.read_once = 1;
+  const int most_split = lone && !invariant ? 4 : 1,
+            most_partitions = shape.format->is_quantized() && !invariant ? 4 : 1;
+  for (choice.split = 1; choice.split <= most_split; choice.split *= 2) {
+    for (const int rows : {64, 128, 192, 256, lone ? evenly_dealt_rows(search, choice) : 0}) {
+      if (rows == 0 || rows > round_up(shape.n, kGroupRows)) continue;
+      choice.rows = rows;
+      if (choice.split > 1 && shape.m * search.row_tiles(choice) * choice.split > 3 * search.sms) continue;
+      for (choice.k_partitions = 1; choice.k_partitions <= most_partitions; choice.k_partitions *= 2) {
+        add_grouped_rings(search, choice);
+      }
+    }
+  }
+}
+
+// An SM has room for `share` such blocks. One of those places may be left to the next kernel.
+void Swapped::add_grouped_rings(Search& search, Choice choice) const {
+  const Shape& shape = search.shape;
+  const int turns = choice.k_partitions, step_bytes = step_layout(choice, shape).bytes;
+  const int tile_stages = std::max(round_up(ceil_div(choice.steps(shape.k), choice.split), turns), 2 * turns);
+  const double lone_blocks = 1.0 * shape.m * search.row_tiles(choice) * choice.split;
+  int previous_stages = 0;
+  for (int share = 1; share <= 4; ++share) {
+    // Each block takes 1 KB beyond its own, and the small kernels around the product need a little.
+    const int room = (search.device.shared_bytes - 1024) / share - 1024 - kHeaderBytes - reduction_bytes(choice);
+    const int stages = std::min(room / step_bytes, kMaxStages) / turns * turns;
+    if (stages < 2 * turns) return;
+    choice.epilogue_warpgroups = share == 1 ? epilogue_warpgroups_for(choice) : turns;
+    choice.stages = std::min(stages, tile_stages);
+    choice.blocks_per_sm = 0;
+    if (!shape.grouping.sorted && choice.stages != previous_stages) search.add_with_either_trigger(choice);
+    previous_stages = choice.stages;
+    choice.stages = stages;
+    for (choice.blocks_per_sm = std::max(share - 1, 1); choice.blocks_per_sm <= share; ++choice.blocks_per_sm) {
+      const bool repeats_the_above = !shape.grouping.sorted && lone_blocks <= search.sms * choice.blocks_per_sm;
+      if (!repeats_the_above) search.add_with_either_trigger(choice);
+    }
+  }
+}
 
 void Swapped::add_candidates(Search& search, Choice choice) const {
   const Shape& shape = search.shape;
@@ -83,7 +137,8 @@ void Swapped::add_rings(Search& search, Choice choice) const {
   choice.reduction_buffer = reduction_bytes(choice) <= 16 * 1024 ? 1 : 0;
   const auto extras =
       static_cast<int>(fused_x_bytes(choice, shape)) + choice.reduction_buffer * reduction_bytes(choice);
-  const int whole = search.device.shared_bytes - (shape.prepared ? 2048 : 0);  // with room for the next product's x
+  // Leaves 2 KB, so that the next call's prepare kernel fits on the SM.
+  const int whole = search.device.shared_bytes - (shape.prepared ? 2048 : 0);
   int previous_stages = 0;
   for (const int budget : {55 * 1024, 74 * 1024, 112 * 1024, whole}) {
     const bool alone = budget == whole;
@@ -96,7 +151,7 @@ void Swapped::add_rings(Search& search, Choice choice) const {
   }
 }
 
-// Enough to finish a block's share of the tile in one batch each, as far as registers allow.
+// The epilogue warpgroups that finish a block's share of the tile in one batch each, as far as registers allow.
 int Swapped::epilogue_warpgroups_for(const Choice& choice) const {
   const int most = max_warpgroups(choice.info()) / choice.row_groups();
   int warpgroups = choice.k_partitions;
@@ -105,10 +160,10 @@ int Swapped::epilogue_warpgroups_for(const Choice& choice) const {
 }
 
 int Swapped::max_warpgroups(const KernelInfo& kernel) const {
-  return swapped_max_warpgroups(*kernel.format, kernel.tokens);
+  return swapped_max_warpgroups(*kernel.format, kernel.tokens, kernel.grouped);
 }
 
-const char* Swapped::complete(Plan& plan, const Shape& shape, const Device& /*device*/) const {
+const char* Swapped::complete(Plan& plan, const Shape& shape, const Device& device) const {
   if (const char* flaw = complete_ring(plan, shape)) return flaw;
   const int warpgroups = plan.row_groups() * plan.epilogue_warpgroups, turns = plan.k_partitions;
   if (plan.rows % row_granule(shape) != 0) return "the weight cannot be cut into tiles of so many rows";
@@ -126,7 +181,7 @@ const char* Swapped::complete(Plan& plan, const Shape& shape, const Device& /*de
   plan.reduction_offset = plan.reduction_buffer != 0 ? ring : 0;
   plan.fused_x_offset = kHeaderBytes + std::max(ring, plan.reduction_offset + reduction_bytes(plan));
   plan.shared_bytes = static_cast<int>(std::min<int64_t>(plan.fused_x_offset + fused_x_bytes(plan, shape), INT_MAX));
-  return nullptr;
+  return shape.grouping ? complete_grouped(plan, shape, device) : nullptr;
 }
 
 Pace Swapped::pace(const Plan& plan, const Shape& /*shape*/) const {

@@ -9,6 +9,7 @@ class Swapped : public FamilyHost {
  public:
   [[nodiscard]] std::string_view name() const override { return "swapped"; }
   void add_candidates(Search& search, Choice choice) const override;
+  void add_grouped_candidates(Search& search, Choice choice) const override;
   const char* complete(Plan& plan, const Shape& shape, const Device& device) const override;
   [[nodiscard]] bool reads_in_place(const Choice& choice, const Shape& shape, Layout layout,
                                     bool is_weight) const override {
@@ -26,6 +27,7 @@ class Swapped : public FamilyHost {
  private:
   void add_k_partitions(Search& search, Choice choice) const;
   void add_rings(Search& search, Choice choice) const;
+  void add_grouped_rings(Search& search, Choice choice) const;
   [[nodiscard]] int epilogue_warpgroups_for(const Choice& choice) const;
 };
 

@@ -10,7 +10,8 @@ class Upright : public Persistent {
  public:
   [[nodiscard]] std::string_view name() const override { return "upright"; }
 
-  // With one tile a block, the ring may take all. Otherwise results need some room, and may be better off with more.
+  // With one tile a block, the ring may take all shared memory. With more, results need room beside it, so a ring one
+  // stage shorter is tried too.
   void add_candidates(Search& search, Choice choice) const override {
     if (search.shape.m <= kGroupRows || !is_worth_adding(search, choice)) return;
     const int most = (search.device.shared_bytes - kHeaderBytes) / step_layout(choice, search.shape).bytes;

@@ -16,15 +16,24 @@ double epilogue_padding(const KernelInfo& kernel) {
   return 1.0 * (fragments / round * round_up(round, batch) + round_up(fragments % round, batch)) / fragments;
 }
 
+int most_stages(const Search& search, const Choice& choice) {
+  const int room = search.device.shared_bytes - kHeaderBytes - kPersistentGroups * staging_bytes(choice.info());
+  return room / step_layout(choice, search.shape).bytes;
+}
+
 class Wide : public Persistent {
  public:
   [[nodiscard]] std::string_view name() const override { return "wide"; }
 
   void add_candidates(Search& search, Choice choice) const override {
     if (!is_worth_adding(search, choice)) return;
-    const int room = search.device.shared_bytes - kHeaderBytes - kPersistentGroups * staging_bytes(choice.info());
-    choice.stages = room / step_layout(choice, search.shape).bytes;
+    choice.stages = most_stages(search, choice);
     for (const Choice& each : search.traversals(choice)) search.add(each);
+  }
+
+  void add_grouped_candidates(Search& search, Choice choice) const override {
+    choice.stages = most_stages(search, choice);
+    for (choice.read_once = 0; choice.read_once <= 1; ++choice.read_once) search.add(choice);
   }
 
   [[nodiscard]] bool reads_in_place(const Choice& choice, const Shape& shape, Layout layout,

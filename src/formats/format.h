@@ -20,7 +20,7 @@ struct Encoding {
   int bits;
   // What an SM spends on dequantizing a step of 64 rows in registers, or 0 if the tensor cores read the codes.
   int dequantize_clocks = 0;
-  float unit = 1;  // what a sum of 1 is worth
+  float unit = 1;  // the factor that undoes any scaling of the codes by the dequantizer
 };
 
 // Scales that change along K, and so belong to the mainloop.
@@ -68,7 +68,7 @@ struct Format {
   [[nodiscard]] HOTGEMM_CONSTEXPR bool has_blocks() const { return scales.inner == InnerScales::kBlocks; }
   [[nodiscard]] HOTGEMM_CONSTEXPR bool has_inner_scales() const { return scales.inner != InnerScales::kNone; }
   [[nodiscard]] HOTGEMM_CONSTEXPR bool has_token_scales() const { return x == XType::kInt8 || x == XType::kFp8; }
-  // Such a weight may also have an order of its columns.
+  // A weight that chooses its group size may also reorder its columns.
   [[nodiscard]] HOTGEMM_CONSTEXPR bool takes_group_size() const { return has_groups() && scales.group == 0; }
 
   [[nodiscard]] HOTGEMM_CONSTEXPR bool quantizes_x() const { return x == XType::kInt8 || is_fp8(); }
@@ -86,6 +86,16 @@ struct Format {
     return {slab_k, terms(), 128, terms()};
   }
 };
+
+// A stack of weights in the format F, one for each expert. A kernel for it takes its tiles from the grouped scheduler
+// and gathers the rows of x.
+template <class F>
+struct Stacked : F {};
+
+template <class F>
+inline constexpr bool kIsStacked = false;
+template <class F>
+inline constexpr bool kIsStacked<Stacked<F>> = true;
 
 // The type that the tensor cores multiply for the traits type F.
 template <class F, XType kX = F::format().x>

@@ -10,9 +10,16 @@ namespace hotgemm {
 //   entries     words that hold inner scales: [columns][row] for groups, and [block of rows][block of K] for blocks
 //   row scales  one fp32 for each row
 //   order       k values of int32, if the weight is reordered: column j of the codes multiplies column order[j] of x
+// A stack of experts is such buffers in turn, each padded to 256 bytes.
 struct PackedLayout {
   int64_t row_bytes, entry_rows, entry_pitch;
   int64_t entries_offset, row_scales_offset, order_offset, bytes;
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR int64_t expert_stride() const { return round_up(bytes, 256); }
+  // No experts means one matrix.
+  [[nodiscard]] HOTGEMM_CONSTEXPR int64_t bytes_of_all(int64_t experts) const {
+    return experts != 0 ? experts * expert_stride() : bytes;
+  }
 };
 
 // The packed entries that a row has in each step, or 0 for one a row. Scales of one byte come four to an entry.

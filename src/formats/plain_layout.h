@@ -13,6 +13,23 @@ struct PlainLayout {
   [[nodiscard]] HOTGEMM_CONSTEXPR int64_t scales() const { return scale_rows * scale_columns; }
 };
 
+HOTGEMM_CONSTEXPR int64_t matrices_of(const hotgemm_plain_weight& weight) {
+  return greater<int64_t>(weight.experts, 1);
+}
+
+// The arrays of one expert of a stack.
+HOTGEMM_CONSTEXPR hotgemm_plain_weight expert_of(hotgemm_plain_weight weight, const PlainLayout& plain,
+                                                 int64_t expert) {
+  const auto skip = [&](auto*& array, int64_t count) {
+    if (array != nullptr) array += expert * count;
+  };
+  skip(weight.codes, weight.n * plain.row_bytes);
+  skip(weight.scales, plain.scales());
+  skip(weight.zero_points, plain.scales());
+  skip(weight.order, weight.k);
+  return weight;
+}
+
 constexpr PlainLayout plain_layout(const Format& format, const hotgemm_plain_weight& weight) {
   const int64_t group = weight.quantization.group_size != 0 ? weight.quantization.group_size : weight.k;
   const int64_t rows = format.has_blocks() ? kScaleBlock : 1;

@@ -26,4 +26,32 @@ HOTGEMM_DEVICE float load_element(const Matrix& matrix, int batch, int row, int 
   return widen(ptx::load_global<uint16_t>(from), matrix.dtype);
 }
 
+HOTGEMM_DEVICE void store_element(const Matrix& matrix, int row, int column, float value) {
+  uint8_t* to = address_of(matrix, 0, row, column);
+  if (matrix.dtype == HOTGEMM_F32) return ptx::store_global(to, value);
+  ptx::store_global(to, static_cast<uint16_t>(round_pair(value, 0, matrix.dtype)));
+}
+
+// An element of ids or offsets. It comes from L2, so a settled routing may be read before the wait.
+HOTGEMM_DEVICE int64_t load_index(const Matrix& matrix, int row, int column) {
+  const int64_t index = row * matrix.row_stride + column * matrix.column_stride;
+  if (matrix.dtype == HOTGEMM_I32) return ptx::load_coherent<int>(static_cast<const int*>(matrix.data) + index);
+  return ptx::load_coherent<int64_t>(static_cast<const int64_t*>(matrix.data) + index);
+}
+
+// A slot's expert, or -1 if its id names none.
+HOTGEMM_DEVICE int load_expert(const Matrix& ids, int token, int slot, int experts) {
+  const int64_t id = load_index(ids, token, slot);
+  return id >= 0 && id < experts ? static_cast<int>(id) : -1;
+}
+
+HOTGEMM_DEVICE int row_of_x(const TokenSource& source, int token) {
+  return source.rows != nullptr ? ptx::load_coherent<int>(source.rows + token) : source.repeats.divide(token).quotient;
+}
+
+template <class F>
+HOTGEMM_DEVICE int row_of_x(const TokenSource& source, int token) {
+  return kIsStacked<F> ? row_of_x(source, token) : token;
+}
+
 }  // namespace hotgemm

@@ -9,7 +9,20 @@ namespace hotgemm {
 
 using Matrix = hotgemm_matrix;
 
+// Kernels ask only about the three floating types.
 HOTGEMM_CONSTEXPR int bytes_of(int dtype) { return dtype == HOTGEMM_F32 ? 4 : 2; }
+
+constexpr int bytes_of_any(int dtype) {
+  if (dtype == HOTGEMM_I8 || dtype == HOTGEMM_E4M3) return 1;
+  return dtype == HOTGEMM_I64 ? 8 : (dtype == HOTGEMM_I32 ? 4 : bytes_of(dtype));
+}
+
+// A grouped product's tokens are slots, sorted by expert. This says which row of x each of them reads: the one in
+// `rows`, or without that table its own index over `repeats`.
+struct TokenSource {
+  const int* rows;
+  Divisor repeats;
+};
 
 // The weight's rows as tiles see them. Under a gated activation its two halves alternate, in runs that bring each gate
 // and the value that it multiplies to one thread: single rows, or the two halves of a wide tile.
@@ -23,13 +36,14 @@ struct Rows {
     return gated ? (row >> run_log2 >> 1 << run_log2) + (row & ((1 << run_log2) - 1)) : row;
   }
 
-  // Rows past the end stand for one within it.
+  // The weight's row for a tile's row. Rows past the end are clamped, so that loads need no guard.
   [[nodiscard]] HOTGEMM_CONSTEXPR int in_weight(int row) const {
     return lesser(half_of(row) * (count >> 1) + in_half(row), count - 1);
   }
 };
 
-// The kinds of epilogue. The first three have 16-bit results within TMA's reach, and no more than their names say.
+// The kinds of epilogue. The first three write 16-bit results that TMA can address: as they are, gated, or with an
+// addend. All else is kGeneral.
 enum class Output : uint8_t { kPlain, kGated, kAdded, kGeneral };
 
 // out = activation(alpha * token_scale * row_scale * sum + bias) + beta * addend. Absent parts have null data.
@@ -41,6 +55,9 @@ struct EpilogueParams {
   Rows rows;
   bool paired;  // two neighbouring columns of out can be stored as one word
   Activation activation;
+  // For a stack of weights.
+  TokenSource source;
+  int64_t expert_words;  // from one packed weight to the next
 };
 
 // The scales that change along K.
@@ -49,6 +66,7 @@ struct InnerScaleParams {
   const float* x;           // as [step][token]
   int entry_pitch, x_pitch;
   int entries_per_step;  // of a row in groups: 1, 2 or 4, or 0 for one entry a row
+  int64_t expert_words;  // from one packed weight of a stack to the next
 };
 
 // An operand that threads read for themselves. Strides are in bytes.

@@ -3,8 +3,9 @@
 
 namespace hotgemm {
 
-constexpr int kGroupRows = 64;               // in one wgmma, and so in one warpgroup's hands at a time
-constexpr int kRepeatRows = 2 * kGroupRows;  // from one repeat along M to the next, in a tile of two warpgroups
+constexpr int kGroupRows = 64;  // the rows of one wgmma, which one warpgroup computes
+// The rows that a tile's two warpgroups cover in one pass; a taller tile repeats it.
+constexpr int kRepeatRows = 2 * kGroupRows;
 
 constexpr int kHopperSharedBytes = 227 * 1024;
 

@@ -9,6 +9,13 @@
 
 namespace hotgemm {
 
+// What a grouped product learns from the kernels ahead of it.
+struct Dispatch {
+  Routing routing;
+  TokenSource source;
+  const int* slot_experts;  // for a reordered weight
+};
+
 struct Call {
   const hotgemm_problem& problem;
   const Shape& shape;
@@ -18,6 +25,7 @@ struct Call {
   bool early_trigger;  // the next kernel may start before the previous one has ended
   uint8_t* scratch;
   void* stream;
+  Dispatch dispatch{};
 
   [[nodiscard]] bool limited() const { return usable_sms(shape, device) < device.sms; }
 
@@ -32,6 +40,7 @@ struct Operands {
   InnerScaleParams inner_scales;
   const float* row_scales;
   const float* token_scales;
+  TokenSource source;
 };
 
 // Enqueues everything.

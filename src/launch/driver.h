@@ -35,7 +35,7 @@ struct Grid {
   int cluster;  // consecutive blocks in a cluster
   int shared_bytes;
   bool overlap;  // may start before the previous kernel in the stream has ended
-  // Kernels overlap on an SM only if they divide it alike between L1 and shared memory, so there are just two ways.
+  // Kernels overlap on an SM only if they have the same shared-memory carveout, so just two carveouts are used.
   bool roomy_l1 = false;
 };
 

@@ -11,7 +11,7 @@ SchedulerParams make_scheduler(const Call& call) {
   const Raster raster{plan.units,
                       plan.row_units,
                       plan.token_units / band,
-                      Divisor(plan.row_units * plan.token_units),
+                      Divisor(plan.row_units * (call.shape.grouping ? 1 : plan.token_units)),
                       Divisor(plan.row_units * band),
                       Divisor(band),
                       Divisor(std::max(plan.token_units % band, 1)),
@@ -20,7 +20,9 @@ SchedulerParams make_scheduler(const Call& call) {
                       plan.rows,
                       plan.info().tokens,
                       call.shape.m};
-  return {Divisor(plan.cluster()), Divisor(plan.split), plan.steps(call.shape.k), plan.share(), raster};
+  Routing routing = call.dispatch.routing;
+  routing.settled |= static_cast<bool>(plan.scratch.prepared_x);
+  return {Divisor(plan.cluster()), Divisor(plan.split), plan.steps(call.shape.k), plan.share(), raster, routing};
 }
 
 EpilogueParams make_epilogue(const Call& call, const Operands& operands) {
@@ -41,7 +43,9 @@ EpilogueParams make_epilogue(const Call& call, const Operands& operands) {
           accumulates ? problem.beta : 1,
           rows,
           paired,
-          {problem.activation, problem.clamp.limit, problem.clamp.alpha, problem.clamp.offset}};
+          {problem.activation, problem.clamp.limit, problem.clamp.alpha, problem.clamp.offset},
+          operands.source,
+          operands.inner_scales.expert_words};
 }
 
 void launch_product(const Call& call, const void* params) {

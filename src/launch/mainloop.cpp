@@ -2,12 +2,13 @@
 #include <algorithm>
 #include <climits>
 
+#include "kernels/pipeline/persistent.h"
 #include "launch/call.h"
 
 namespace hotgemm {
 namespace {
 
-// A producer's tensor, and its way through it.
+// A producer's tensor map, and how it steps through it.
 struct Source {
   driver::TensorLayout tensor;
   TmaOperand tma;
@@ -70,13 +71,15 @@ Source operand_source(const Call& call, const Operand& operand, bool is_weight) 
   describe_multicast(tma, call.plan);
   tma.read_once = (call.plan.read_once & (is_weight ? 1 : 2)) != 0;
   tma.last_tile = (rows - 1) / tile_rows * tile_rows;
-  const Dimension batch{tma.batched ? shape.batch : 1, operand.batch_stride};
+  const Dimension batch{tma.batched ? shape.weights() : 1, operand.batch_stride};
 
-  if (!operand.regular) {  // MN-major
-    source.tensor = tensor(type, operand.data, {{rows, 0, 64}, {shape.k, operand.column_stride, 64}, {}, batch},
+  if (!operand.regular) {                  // MN-major
+    const int parts = tma.halved ? 2 : 1;  // a box has 64 rows from each
+    const Dimension across{rows / parts, 0, 64}, halves{parts, across.size * element_bytes, parts};
+    source.tensor = tensor(type, operand.data, {across, {shape.k, operand.column_stride, 64}, halves, batch},
                            CU_TENSOR_MAP_SWIZZLE_128B);
-    tma.boxes = tile_rows / 64;
-    tma.box_bytes = 64 * 128;
+    tma.boxes = tile_rows / 64 / parts;
+    tma.box_bytes = parts * 64 * 128;
     tma.box_distance = tma.middle_step = 64;
     tma.landing_bytes = tma.boxes * tma.box_bytes;
     return source;
@@ -132,10 +135,18 @@ Source scale_source(const Call& call, const InnerScaleParams& scales) {
                         int64_t{4} * (of_weight ? scales.entry_pitch : scales.x_pitch), std::max(tma.middle_step, 1)};
   tma.box_bytes = across.box * along.box * 4;
   tma.landing_bytes = tma.boxes * tma.box_bytes;
+  tma.batched = static_cast<bool>(shape.grouping);
+  const Dimension experts{tma.batched ? shape.weights() : 1, 4 * scales.expert_words};
   source.tensor =
       tensor(CU_TENSOR_MAP_DATA_TYPE_UINT32, of_weight ? static_cast<const void*>(scales.entries) : scales.x,
-             {across, along, {}, {}}, CU_TENSOR_MAP_SWIZZLE_NONE);
+             {across, along, {}, experts}, CU_TENSOR_MAP_SWIZZLE_NONE);
   return source;
+}
+
+// A grouped product's wait tells the kernels after it that the routing is settled.
+Trigger trigger_of(const Call& call) {
+  if (call.shape.grouping) return call.plan.late_trigger != 0 ? Trigger::kAfterLoads : Trigger::kAfterWait;
+  return call.early_trigger ? Trigger::kBeforeWait : Trigger::kAfterWait;
 }
 
 }  // namespace
@@ -145,7 +156,7 @@ MainloopParams make_mainloop(const Call& call, const Operands& operands, Maps& m
   const StepLayout step = step_layout(plan, call.shape);
   MainloopParams mainloop{
       plan.steps(call.shape.k), plan.stages, plan.step_bytes,      step.tokens, plan.fused_prologue != 0,
-      call.early_trigger,       {},          operands.inner_scales};
+      trigger_of(call),         {},          operands.inner_scales};
   const auto add = [&](OperandIndex index, Source source) {
     source.tma.constant = call.constant_weight && !source.tma.follows_tokens;
     mainloop.operands[index] = source.tma;
@@ -158,23 +169,35 @@ MainloopParams make_mainloop(const Call& call, const Operands& operands, Maps& m
   // A prefill ring reaches only a few steps along each row, too few for DRAM to see long runs.
   if (plan.info().persistent() && weight.tma.read_once) weight.tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   add(kWeightOperand, weight);
-  if (plan.narrow()) {  // whose x comes without TMA
+  // The narrow kernel copies x with cp.async, and needs no tensor map for it.
+  if (plan.narrow() || call.shape.grouping) {
     mainloop.operands[kXOperand].offset = mainloop.fused_prologue ? plan.fused_x_offset : step.x_offset;
   } else {
     add(kXOperand, operand_source(call, operands.x, false));
   }
-  if (call.shape.format->has_inner_scales()) add(kScaleOperand, scale_source(call, operands.inner_scales));
+  if (call.shape.grouping && call.shape.format->has_blocks()) {
+    mainloop.operands[kScaleOperand].offset = step.scales_offset;
+  } else if (call.shape.format->has_inner_scales()) {
+    add(kScaleOperand, scale_source(call, operands.inner_scales));
+  }
   return mainloop;
 }
 
+// A grouped product's token is the sum of two coordinates, less a piece. The first ends after a piece, and so cuts off
+// a box that starts within it. The tokens before the first are never touched.
 CUtensorMap make_out_map(const Call& call) {
   const Matrix& out = call.problem.out;
   const Shape& shape = call.shape;
-  return driver::tensor_map(tensor(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, out.data,
-                                   {{shape.gated ? shape.n / 2 : shape.n, 0, kGroupRows},
-                                    {shape.m, 2 * out.row_stride, 16},
-                                    {shape.batch, 2 * out.batch_stride}},
-                                   CU_TENSOR_MAP_SWIZZLE_128B));
+  const Dimension columns{shape.gated ? shape.n / 2 : shape.n, 0, kGroupRows};
+  const int64_t pitch = 2 * (shape.m > 1 ? out.row_stride : columns.size);
+  const auto map = [&](const void* data, Dimension tokens, Dimension outer) {
+    return driver::tensor_map(
+        tensor(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, data, {columns, tokens, outer}, CU_TENSOR_MAP_SWIZZLE_128B));
+  };
+  if (!shape.grouping) return map(out.data, {shape.m, pitch, kOutPieceTokens}, {shape.batch, 2 * out.batch_stride});
+  const uintptr_t start = reinterpret_cast<uintptr_t>(out.data) - kOutPieceTokens * pitch;
+  return map(reinterpret_cast<const void*>(start),  // NOLINT(performance-no-int-to-ptr)
+             {kOutPieceTokens, pitch, kOutPieceTokens}, {shape.m + 1, pitch});
 }
 
 }  // namespace hotgemm

@@ -49,15 +49,20 @@ Operand relayout(const Call& call, const Matrix& from, int rows, bool batched, c
   return in_scratch(call, to, rows, batched);
 }
 
-void prepare(const Call& call, const RawX& raw) {
+void prepare(const Call& call, const Operands& operands) {
+  const RawX& raw = operands.raw;
   const Scratch& scratch = call.plan.scratch;
   const PrepareParams params{raw,
                              call.scratch + scratch.prepared_x.offset,
                              reinterpret_cast<float*>(call.scratch + scratch.x_scales.offset),
                              scratch.prepared_x.row_bytes,
                              Divisor(call.shape.m),
-                             call.shape.m * (call.shape.x_batched ? call.shape.batch : 1),
-                             static_cast<int>(scratch.x_scales.row_bytes / 4)};
+                             call.shape.x_rows(),
+                             static_cast<int>(scratch.x_scales.row_bytes / 4),
+                             !call.shape.grouping || call.dispatch.routing.settled,
+                             raw.order != nullptr ? call.dispatch.slot_experts : nullptr,
+                             call.dispatch.source,
+                             operands.inner_scales.expert_words};
   // The thread count fixes the order of the norm's sum, so it follows from K alone.
   const int threads = std::min(round_up(ceil_div(call.shape.k, 16), kWarpThreads), kPrepareMaxThreads);
   driver::launch(prepare_kernel(call.shape.format->x_quantization(), call.shape.raw_x_regular ? raw.x.dtype : 0),
@@ -71,12 +76,15 @@ void find_packed_parts(const Call& call, Operands& operands) {
   const PackedLayout layout = packed_layout(*shape.format, shape.n, shape.k, how);
   const auto* packed = static_cast<const uint8_t*>(call.problem.weight.data);
   const Region& x_scales = call.plan.scratch.x_scales;
-  operands.weight = {packed, 0, layout.row_bytes, 0, layout.row_bytes, true};
+  operands.weight = {packed, shape.grouping ? layout.expert_stride() : 0, layout.row_bytes, 0, layout.row_bytes, true};
   operands.row_scales = reinterpret_cast<const float*>(packed + layout.row_scales_offset);
   operands.token_scales = reinterpret_cast<const float*>(call.scratch + x_scales.offset);
-  operands.inner_scales = {reinterpret_cast<const uint32_t*>(packed + layout.entries_offset), operands.token_scales,
-                           static_cast<int>(layout.entry_pitch), static_cast<int>(x_scales.row_bytes / 4),
-                           shape.entries_per_step};
+  operands.inner_scales = {reinterpret_cast<const uint32_t*>(packed + layout.entries_offset),
+                           operands.token_scales,
+                           static_cast<int>(layout.entry_pitch),
+                           static_cast<int>(x_scales.row_bytes / 4),
+                           shape.entries_per_step,
+                           layout.expert_stride() / 4};
   if (how.reordered != 0) operands.raw.order = reinterpret_cast<const int*>(packed + layout.order_offset);
 }
 
@@ -95,10 +103,11 @@ Operands stage_operands(const Call& call) {
     operands.weight = in_place(call.problem.weight, shape, shape.weight_batched, shape.weight_layout);
   }
 
+  operands.source = operands.raw.order == nullptr ? call.dispatch.source : TokenSource{};
   Matrix x = call.problem.x;
   operands.x = in_place(x, shape, shape.x_batched, shape.x_layout);
   if (scratch.prepared_x) {
-    prepare(call, operands.raw);
+    prepare(call, operands);
     operands.x = in_scratch(call, scratch.prepared_x, shape.m, shape.x_batched);
     const int64_t pitch = scratch.prepared_x.row_bytes / bytes_of(x.dtype);
     x = {call.scratch + scratch.prepared_x.offset, x.dtype, shape.m * pitch, pitch, 1};

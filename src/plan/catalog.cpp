@@ -5,7 +5,8 @@
 namespace hotgemm {
 
 std::string name_of(const KernelInfo& kernel) {
-  std::string name = std::string(kernel.host().name()) + '_' + kernel.format->name + '_';
+  std::string name = kernel.grouped ? "grouped_" : "";
+  name += std::string(kernel.host().name()) + '_' + kernel.format->name + '_';
   if (kernel.rows != 0) name += std::to_string(kernel.rows) + 'x';
   name += std::to_string(kernel.tokens);
   if (kernel.depth != 0) name += 'x' + std::to_string(kernel.depth);

@@ -33,6 +33,7 @@ struct KernelInfo {
   int rows = 0;  // 0 where the launch decides
   int tokens = 0;
   int depth = 0;  // direct only
+  bool grouped = false;
 
   [[nodiscard]] constexpr Geometry step() const {
     return family == Family::kNarrow ? narrow_step(*format) : format->step();
@@ -63,7 +64,7 @@ constexpr void list_kernels(const Format& format, Add add) {
     list(format.is_dequantized() ? Family::kNarrow : Family::kSwapped, 0, {8, 16, 24});
     list(Family::kSwapped, 0, {32, 48, 64, 96, 128});
     list(Family::kWide, 128, {128});
-    if (format.has_blocks()) {  // whose prefill is upright, unless the epilogue is general
+    if (format.has_blocks()) {  // their prefill is upright, unless it needs the generic epilogue
       list(Family::kUpright, 128, {128, 256});
     } else {
       list(Family::kWide, 128, {format.is_promoted() ? 160 : (format.is_dequantized() ? 192 : 256)});
@@ -82,10 +83,27 @@ constexpr void list_kernels(const Format& format, Add add) {
   list(Family::kPortable, 32, {16});
 }
 
+// Each expert has only some of the tokens, and how many is not known, so a few widths serve.
+template <class Add>
+constexpr void list_grouped_kernels(const Format& format, Add add) {
+  if (!format.is_16_bit() && !format.is_quantized()) return;
+  const auto list = [&](Family family, int rows, std::initializer_list<int> widths) {
+    for (const int tokens : widths) add(KernelInfo{family, &format, rows, tokens, 0, true});
+  };
+  list(format.is_dequantized() ? Family::kNarrow : Family::kSwapped, 0, {8, 16});
+  list(Family::kSwapped, 0, {32, 64});
+  list(Family::kWide, 128, {128});
+  list(Family::kWide, 256, {format.is_promoted() ? 96 : 128});
+  list(Family::kPortable, 128, {128});
+  list(Family::kPortable, 32, {16});
+}
+
 template <class Add>
 constexpr size_t list_all_kernels(Add add) {
   size_t count = 0;
-  for (const Format& format : kFormats) list_kernels(format, [&](const KernelInfo& kernel) { add(count++, kernel); });
+  const auto number = [&](const KernelInfo& kernel) { add(count++, kernel); };
+  for (const Format& format : kFormats) list_kernels(format, number);
+  for (const Format& format : kFormats) list_grouped_kernels(format, number);
   return count;
 }
 
@@ -102,7 +120,7 @@ constexpr auto make_catalog() {
 // Within a format, family and row count, widths ascend.
 inline constexpr auto kCatalog = detail::make_catalog();
 
-// Such as "wide_bf16_128x256".
+// Such as "wide_bf16_128x256" or "grouped_swapped_fp8_16".
 std::string name_of(const KernelInfo& kernel);
 
 }  // namespace hotgemm

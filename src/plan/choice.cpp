@@ -14,7 +14,7 @@ struct Field {
   int Choice::* member;
 };
 
-constexpr std::array<Field, 13> kFields{{{"rows", &Choice::rows},
+constexpr std::array<Field, 15> kFields{{{"rows", &Choice::rows},
                                          {"split", &Choice::split},
                                          {"k_partitions", &Choice::k_partitions},
                                          {"share_x", &Choice::share_x},
@@ -26,7 +26,9 @@ constexpr std::array<Field, 13> kFields{{{"rows", &Choice::rows},
                                          {"fused_prologue", &Choice::fused_prologue},
                                          {"read_once", &Choice::read_once},
                                          {"in_order", &Choice::in_order},
-                                         {"gather", &Choice::gather}}};
+                                         {"gather", &Choice::gather},
+                                         {"blocks_per_sm", &Choice::blocks_per_sm},
+                                         {"late_trigger", &Choice::late_trigger}}};
 
 void set_field(Choice& choice, std::string_view word) {
   const size_t equals = word.find('=');

@@ -16,7 +16,7 @@ struct Choice {
   int k_partitions = 1;         // warps (direct) or warpgroups (swapped) that divide a block's K
   int share_x = 1;              // blocks on neighbouring rows that multicast x
   int share_weight = 1;         // blocks on neighbouring tokens that multicast the weight
-  int epilogue_warpgroups = 1;  // swapped: that share the epilogue of 64 rows
+  int epilogue_warpgroups = 1;  // swapped: the warpgroups that share the epilogue of 64 rows
   int reduction_buffer = 0;     // swapped: partial sums have room beside the ring, which spares a cluster barrier
   int fused_prologue = 0;       // narrow: each block norms or quantizes the one token of x for itself
   int stages = 0;
@@ -24,7 +24,9 @@ struct Choice {
   int read_once = 0;  // which operands leave L2 first: 1 for the weight, plus 2 for x
   // Start only when the previous kernel has ended. Neighbouring blocks then land in one GPC, which merges their reads.
   int in_order = 0;
-  int gather = 0;  // portable: read an operand where it is, however it lies, rather than from a copy
+  int gather = 0;         // portable: read an operand where it is, however it lies, rather than from a copy
+  int blocks_per_sm = 0;  // grouped swapped: that go through the tiles; 0 for a cluster to each tile there may be
+  int late_trigger = 0;   // grouped: the next kernel starts only once the last of the weight has been asked for
 
   [[nodiscard]] const KernelInfo& info() const { return kCatalog[kernel]; }
   [[nodiscard]] bool narrow() const { return info().family == Family::kNarrow; }

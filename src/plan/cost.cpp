@@ -77,7 +77,8 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
 
 void set_price(Plan& plan, const Shape& shape, const Device& device) {
   const Estimate e = estimate(plan, shape, device);
-  const double typical = (e.fitted ? correction(features_of(plan, shape, e)) : 1.2) * e.product();
+  const double unseen = plan.info().family == Family::kPortable ? 1.2 : 1;
+  const double typical = (e.fitted ? correction(features_of(plan, shape, e)) : unseen) * e.product();
   plan.predicted_us = e.staging + typical;
   plan.premium_us =
       plan.info().host().premium_in_a_layer(plan, shape, device) + (e.fitted ? merging_risk(e, typical) : 0);

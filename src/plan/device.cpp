@@ -72,6 +72,12 @@ const Device* find_card(std::string_view name) {
   return found != cards.rend() ? &*found : nullptr;
 }
 
+void require_supported(const Device& device) {
+  if (device.capability >= 80) return;
+  throw Error(HOTGEMM_UNSUPPORTED_DEVICE,
+              concat("hotgemm needs an Ampere GPU (sm_80) or later, but ", device.name, " is sm_", device.capability));
+}
+
 const Device& card_named(std::string_view name) {
   if (const Device* card = find_card(name)) return *card;
   std::string names;

@@ -50,6 +50,9 @@ struct Device {
   }
 };
 
+// Throws for a card that has no kernels.
+void require_supported(const Device& device);
+
 // The cards that can be planned for by name, with no GPU at hand.
 const std::vector<Device>& known_cards();
 

@@ -9,20 +9,17 @@
 namespace hotgemm {
 namespace {
 
-constexpr double kClocksPerUs = 1750;
-constexpr double kIntakeBytesPerClock = 62;  // of one SM
 constexpr double kL2BytesPerUs = 6.4e6;
-constexpr double kDramEfficiency = 0.91;
-constexpr double kLoadLatencyUs = 0.9;
 constexpr double kLaunchUs = 2.8;
 constexpr double kShortestWgmma = 32;  // clocks
 
-// How much of each would alone take all the power that the card has for a microsecond.
+// The card's power limit, as the amount of each resource that would use it up in a microsecond.
 constexpr double kPoweredTensorClocks = 1650;  // on every SM
 constexpr double kPoweredL2Bytes = 6e7;
 constexpr double kPoweredDramBytes = 1.05e7;
 
-// As compiled, since no formula foresees them, and eight more can cost an SM a block.
+// A thread's registers come from the compiled kernels, since no formula foresees them and eight more can cost an SM a
+// block.
 int registers_of(const Choice& choice) {
   static const auto by_kernel = [] {
     const std::map<std::string_view, int> by_name{
@@ -36,13 +33,6 @@ int registers_of(const Choice& choice) {
     return counts;
   }();
   return by_kernel.at(choice.kernel);
-}
-
-// A warp scheduler has 512 registers for each lane, and a block takes 1 KB of shared memory beyond its own.
-int resident_blocks(const Plan& plan, const Device& device) {
-  const int warps = 4 * std::min(512 / registers_of(plan), 16);
-  const int by_memory = (device.shared_bytes + 1024) / (plan.shared_bytes + 1024);
-  return std::max(std::min(warps / (plan.threads / kWarpThreads), by_memory), 1);
 }
 
 int mmas_in_a_step(const Format& format) { return 4 * (format.terms() > 1 ? 6 : format.step().x_slabs); }
@@ -77,6 +67,13 @@ double tail_of_a_tile(const Plan& plan, const Shape& shape, const Pace& pace) {
 
 }  // namespace
 
+// A warp scheduler has 512 registers for each lane, and a block takes 1 KB of shared memory beyond its own.
+int resident_blocks(const Plan& plan, const Device& device) {
+  const int warps = 4 * std::min(512 / registers_of(plan), 16);
+  const int by_memory = (device.shared_bytes + 1024) / (plan.shared_bytes + 1024);
+  return std::max(std::min(warps / (plan.threads / kWarpThreads), by_memory), 1);
+}
+
 double wgmma_clocks(const KernelInfo& kernel) {
   const Format& format = *kernel.format;
   return mmas_in_a_step(format) * std::max(kernel.tokens / 2.0, kShortestWgmma) + 0.2 * format.weight.dequantize_clocks;
@@ -109,6 +106,7 @@ const char* Estimate::tightest_limit() const {
 }
 
 Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
+  if (shape.grouping) return grouped_estimate(plan, shape, device);
   const KernelInfo& kernel = plan.info();
   const Geometry step = plan.step();
   const int steps = plan.steps(shape.k);
@@ -147,7 +145,7 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   e.limits[kDram] = dram_bytes / dram_rate;
   e.limits[kLatency] = waves * e.steps / e.in_flight * kLoadLatencyUs;
   e.limits[kOneWarpgroup] = waves * e.steps / plan.k_partitions * pace.warpgroup_clocks / kClocksPerUs;
-  // Rows and tokens past the edge are zeros or stand still, and take less than real ones.
+  // Rows and tokens past the edge are zeros or unchanging, and draw less power than real ones.
   const double real_share =
       1.0 * shape.batch * shape.m * shape.n * plan.split / (tiles * groups * kGroupRows * kernel.tokens);
   const double tensor_clocks = tiles * e.steps * groups * pace.clocks_per_group * (0.3 + 0.7 * real_share) / device.sms;

@@ -7,6 +7,11 @@
 
 namespace hotgemm {
 
+constexpr double kClocksPerUs = 1750;
+constexpr double kIntakeBytesPerClock = 62;  // of one SM
+constexpr double kDramEfficiency = 0.91;
+constexpr double kLoadLatencyUs = 0.9;
+
 enum Limit : uint8_t { kTensorCores, kIntake, kL2, kDram, kLatency, kOneWarpgroup, kPower, kLimits };
 
 // How a family goes through its steps.
@@ -49,5 +54,11 @@ struct Estimate {
 };
 
 Estimate estimate(const Plan& plan, const Shape& shape, const Device& device);
+
+// What `estimate` gives for a grouped product: see grouped_estimate.cpp.
+Estimate grouped_estimate(const Plan& plan, const Shape& shape, const Device& device);
+
+// How many of the plan's blocks fit on an SM.
+int resident_blocks(const Plan& plan, const Device& device);
 
 }  // namespace hotgemm

@@ -19,7 +19,7 @@ Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
   Scratch scratch;
   if (choice.fused_prologue != 0) return scratch;
   const Format& format = *shape.format;
-  const int64_t tokens = int64_t{shape.m} * (shape.x_batched ? shape.batch : 1);
+  const int64_t tokens = shape.x_rows();
   if (shape.prepared) {
     const int bytes = format.x == XType::kF32 ? 4 : format.x_bits() / 8;
     scratch.prepared_x = scratch.take(tokens, round_up(int64_t{shape.k}, kScaleBlock) * bytes);
@@ -34,10 +34,25 @@ Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
   return scratch;
 }
 
+// However the slots fall to the experts.
+int most_token_tiles(const Shape& shape, int width) {
+  if (!shape.grouping.sorted) return shape.m;
+  return static_cast<int>((shape.m + int64_t{std::min(shape.grouping.experts, shape.m)} * (width - 1)) / width);
+}
+
+const char* flaw_in_grouping(const Plan& plan, const Shape& shape) {
+  if (plan.info().grouped != static_cast<bool>(shape.grouping)) return "only grouped kernels take grouped products";
+  if (!shape.grouping)
+    return plan.blocks_per_sm + plan.late_trigger != 0 ? "that field is for grouped products" : nullptr;
+  if (plan.share() > 1) return "a grouped product multicasts nothing";
+  return needs_relayout(plan, shape, true) ? "the kernel cannot read the experts where they lie" : nullptr;
+}
+
 const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
   const KernelInfo& kernel = plan.info();
   if (kernel.format != shape.format) return "the kernel is for another format";
   if (!kernel.host().takes(shape, device)) return "only portable can run this";
+  if (const char* flaw = flaw_in_grouping(plan, shape)) return flaw;
   if (std::min({plan.rows, plan.cluster(), plan.k_partitions, plan.epilogue_warpgroups, plan.band}) < 1) {
     return "a count is 0";
   }
@@ -49,7 +64,8 @@ const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
   if (plan.split > std::max(shape.steps(), 1)) return "K is too short for the split";
 
   plan.row_units = ceil_div(shape.n, plan.rows * plan.share_x);
-  plan.token_units = ceil_div(shape.m, kernel.tokens * plan.share_weight);
+  plan.token_units =
+      shape.grouping ? most_token_tiles(shape, kernel.tokens) : ceil_div(shape.m, kernel.tokens * plan.share_weight);
   const double blocks = 1.0 * shape.batch * plan.row_units * plan.token_units * plan.cluster();
   if (blocks > INT_MAX / 2) return "there are too many tiles";
   plan.blocks = static_cast<int>(blocks);
@@ -78,7 +94,8 @@ bool suits_wgmma_families(const Shape& shape, const Device& device) {
 
 StepLayout step_layout(const Choice& choice, const Shape& shape) {
   const Geometry step = choice.step();
-  const int tokens = choice.narrow() ? std::min(choice.info().tokens, shape.m) : choice.info().tokens;
+  const int most_tokens = shape.grouping.sorted ? shape.m : 1;
+  const int tokens = choice.narrow() ? std::min(choice.info().tokens, most_tokens) : choice.info().tokens;
   const int x_offset = choice.rows * step.weight_bytes();
   const int scales_offset = x_offset + (choice.fused_prologue != 0 ? 0 : tokens * step.x_bytes());
   const int entries = shape.entries_per_step * (choice.narrow() ? 2 : 1);

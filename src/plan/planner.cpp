@@ -1,6 +1,8 @@
 #include "plan/planner.h"
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "plan/cost.h"
 #include "plan/error.h"
@@ -8,12 +10,6 @@
 
 namespace hotgemm {
 namespace {
-
-void require_supported(const Device& device) {
-  if (device.capability >= 80) return;
-  throw Error(HOTGEMM_UNSUPPORTED_DEVICE,
-              concat("hotgemm needs an Ampere GPU (sm_80) or later, but ", device.name, " is sm_", device.capability));
-}
 
 std::vector<Plan> priced_candidates(const Shape& shape, const Device& device) {
   require_supported(device);
@@ -37,6 +33,16 @@ std::vector<Plan> ranked_plans(const Shape& shape, const Device& device) {
 Plan best_plan(const Shape& shape, const Device& device) {
   const std::vector<Plan> plans = priced_candidates(shape, device);
   return *std::min_element(plans.begin(), plans.end(), cheaper);
+}
+
+Plan remembered_plan(const Shape& shape, const Device& device) {
+  constexpr size_t kMostRemembered = 1 << 14;
+  using Key = std::pair<Shape, decltype(device.key())>;
+  thread_local std::map<Key, Plan> plans;
+  const Key key{shape, device.key()};
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  if (plans.size() == kMostRemembered) plans.clear();
+  return plans.emplace(key, best_plan(shape, device)).first->second;
 }
 
 Plan named_plan(std::string_view text, const Shape& shape, const Device& device) {

@@ -15,15 +15,16 @@ void add_orders(const Search& search, Choice choice, std::vector<Choice>& found)
   choice.band = std::clamp(2048 / (choice.info().tokens * choice.share_weight), 1, 64);
   // A GPC's sixteen SMs read least where they cover a square of tiles.
   if (merges_reads && token_tiles > 5) choice.band = 4;
-  // An operand that few tiles read should leave L2 first. Whether x is still there from its maker, nobody can know.
+  // An operand that few tiles read should leave L2 first. x is left alone here, since it may still be in L2 from the
+  // kernel that wrote it.
   choice.read_once = one_wave || token_tiles <= 4 ? 1 : 0;
   for (choice.in_order = 0; choice.in_order <= (merges_reads ? 1 : 0); ++choice.in_order) found.push_back(choice);
   choice.in_order = 0;
   if (choice.read_once == 1 && !one_wave && token_tiles > choice.share_weight && search.shape.m > 128) {
-    choice.read_once = 0;  // a second reader may lag
+    choice.read_once = 0;  // a later tile may need the weight again after it has been evicted
     found.push_back(choice);
   }
-  // Of three readers, one may lag and have to fetch x again.
+  // x is evict-first only if few clusters read it: a third may lag, and have to fetch it from DRAM again.
   if (row_tiles > std::min(2 * choice.share_x, 4) || search.shape.m < 512) return;
   choice.read_once = 3;
   found.push_back(choice);
@@ -36,13 +37,20 @@ std::vector<Plan> candidates(const Shape& shape, const Device& device) {
   for (int index = 0; index < static_cast<int>(kCatalog.size()); ++index) {
     const KernelInfo& kernel = kCatalog[index];
     if (kernel.format != shape.format || !kernel.host().takes(shape, device)) continue;
-    kernel.host().add_candidates(search, {index, kernel.rows});
+    if (kernel.grouped != static_cast<bool>(shape.grouping)) continue;
+    const Choice choice{index, kernel.rows};
+    kernel.grouped ? kernel.host().add_grouped_candidates(search, choice)
+                   : kernel.host().add_candidates(search, choice);
   }
   return std::move(search.plans);
 }
 
 void Search::add(const Choice& choice) {
   if (const Plan plan = complete(choice, shape, device); plan.flaw == nullptr) plans.push_back(plan);
+}
+
+void Search::add_with_either_trigger(Choice choice) {
+  for (choice.late_trigger = 0; choice.late_trigger <= 1; ++choice.late_trigger) add(choice);
 }
 
 // Widths that read an MN-major x in place are always kept.

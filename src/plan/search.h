@@ -7,7 +7,7 @@
 
 namespace hotgemm {
 
-// All of them can run. Under batch invariance, all add up K in the same order, whatever M is.
+// Plans that can run. Under batch invariance, all add up K in the same order, whatever M is.
 std::vector<Plan> candidates(const Shape& shape, const Device& device);
 
 struct Search {
@@ -18,6 +18,7 @@ struct Search {
 
   // Keeps the choice if it can run.
   void add(const Choice& choice);
+  void add_with_either_trigger(Choice choice);
 
   [[nodiscard]] int token_tiles(const Choice& choice) const { return ceil_div(shape.m, choice.info().tokens); }
   [[nodiscard]] int row_tiles(const Choice& choice) const { return ceil_div(shape.n, choice.rows); }
@@ -32,7 +33,8 @@ struct Search {
   // The split under batch invariance: enough to spread a small weight over the chip, and none for a large one.
   [[nodiscard]] int invariant_split() const;
 
-  // The choice with no multicast and with each kind that has enough tiles, in each way through L2 that may be the best.
+  // The choice with no multicast and with each kind that has enough tiles, each with the bands and eviction policies
+  // that may be best.
   [[nodiscard]] std::vector<Choice> traversals(Choice choice) const;
 
   [[nodiscard]] bool suits_large_clusters(const Choice& choice) const;

@@ -6,12 +6,17 @@
 namespace hotgemm {
 namespace {
 
-bool is_raw_x_regular(const hotgemm_problem& p) {
+bool is_raw_x_regular(const hotgemm_problem& p, int64_t rows) {
   const Matrix& gain = p.norm_gain;
   const bool regular_gain =
       gain.data == nullptr || (gain.dtype == p.x.dtype && layout_of(gain, 1, 1, p.k) == Layout::kKMajor);
   return regular_gain && p.quantization.reordered == 0 && p.x.dtype != HOTGEMM_F32 && p.k % 8 == 0 &&
-         layout_of(p.x, p.batch, p.m, p.k) == Layout::kKMajor;
+         layout_of(p.x, p.batch, rows, p.k) == Layout::kKMajor;
+}
+
+// The gathering producer multiplies a row's index by a pitch of 32 bits.
+bool can_be_gathered(const hotgemm_problem& p, int64_t rows) {
+  return layout_of(p.x, 1, rows, p.k) == Layout::kKMajor && (rows == 1 || p.x.row_stride < (int64_t{1} << 31));
 }
 
 Output output_of(const hotgemm_problem& p) {
@@ -39,7 +44,9 @@ const Format& format_of(const hotgemm_problem& problem, const hotgemm_options& o
 
 Layout layout_of(const hotgemm_matrix& matrix, int64_t batch, int64_t rows, int64_t columns) {
   constexpr int64_t kMaxPitch = int64_t{1} << 36;
-  const auto aligned = [&](int64_t stride) { return stride < kMaxPitch && stride * bytes_of(matrix.dtype) % 16 == 0; };
+  const auto aligned = [&](int64_t stride) {
+    return stride < kMaxPitch && stride * bytes_of_any(matrix.dtype) % 16 == 0;
+  };
   const auto lines = [&](int64_t count, int64_t pitch, int64_t length, int64_t stride) {
     return (length <= 1 || stride == 1) && (count <= 1 || (pitch >= length && aligned(pitch)));
   };
@@ -51,21 +58,25 @@ Layout layout_of(const hotgemm_matrix& matrix, int64_t batch, int64_t rows, int6
   return Layout::kIrregular;
 }
 
-Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options) {
+Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options, const Grouping& grouping) {
   Shape shape;
+  shape.grouping = grouping;
   shape.format = &format_of(problem, options);
   shape.batch = static_cast<int>(problem.batch);
   shape.m = static_cast<int>(problem.m);
   shape.n = static_cast<int>(problem.n);
   shape.k = static_cast<int>(problem.k);
-  shape.prepared =
-      shape.format->quantizes_x() || problem.norm_gain.data != nullptr || problem.quantization.reordered != 0;
-  shape.raw_x_regular = shape.prepared && is_raw_x_regular(problem);
+  const bool reordered = problem.quantization.reordered != 0;
+  const int64_t x_rows = grouping ? grouping.x_rows : problem.m;
+  shape.prepared = shape.format->quantizes_x() || problem.norm_gain.data != nullptr || reordered ||
+                   (grouping && !can_be_gathered(problem, x_rows));
+  shape.raw_x_regular = shape.prepared && is_raw_x_regular(problem, x_rows);
+  if (grouping && reordered) shape.grouping.x_rows = shape.m;  // each expert has an order of its own
   if (!shape.format->is_quantized()) {
-    shape.weight_layout = layout_of(problem.weight, problem.batch, problem.n, problem.k);
-    shape.weight_batched = problem.batch > 1 && problem.weight.batch_stride != 0;
+    shape.weight_layout = layout_of(problem.weight, shape.weights(), problem.n, problem.k);
+    shape.weight_batched = shape.weights() > 1 && problem.weight.batch_stride != 0;
   }
-  if (!shape.prepared) shape.x_layout = layout_of(problem.x, problem.batch, problem.m, problem.k);
+  if (!shape.prepared) shape.x_layout = layout_of(problem.x, problem.batch, x_rows, problem.k);
   shape.x_batched = problem.batch > 1 && problem.x.batch_stride != 0;
   shape.gated = is_gated(problem.activation);
   shape.output = output_of(problem);

@@ -13,16 +13,27 @@ namespace hotgemm {
 // In the first two, lines are contiguous and aligned to 16 bytes, as TMA and vector loads need.
 enum class Layout : uint8_t { kKMajor, kMnMajor, kIrregular };
 
+// What makes a product a grouped one. Its m counts the slots of all experts.
+struct Grouping {
+  int experts = 0;     // none for an ordinary product
+  int x_rows = 0;      // which slots may share
+  bool sorted = true;  // or else the slots are a lone token's, and each is a tile
+
+  explicit operator bool() const { return experts != 0; }
+};
+
 struct Shape {
   const Format* format = format_of<F16>();
   int batch = 1, m = 0, n = 0, k = 0;
   Layout weight_layout = Layout::kKMajor, x_layout = Layout::kKMajor;
   bool weight_batched = false, x_batched = false;
   bool prepared = false;       // x is normed, reordered or quantized first
-  bool raw_x_regular = false;  // and both it and its gain can be read as they lie, in runs of 16 bytes
+  bool raw_x_regular = false;  // x is prepared, and both it and its gain can be read in place, 16 bytes at a time
   bool gated = false;
   Output output = Output::kPlain;
   int entries_per_step = 0;  // of a row's scales: see formats/packed_layout.h
+
+  Grouping grouping;
 
   int sm_limit = 0;
   bool portable = false, batch_invariant = false;
@@ -30,9 +41,13 @@ struct Shape {
   [[nodiscard]] bool empty() const { return batch == 0 || m == 0 || n == 0; }
   [[nodiscard]] int steps() const { return ceil_div(k, format->step().step_k); }
 
+  [[nodiscard]] int weights() const { return grouping ? grouping.experts : batch; }
+  [[nodiscard]] int x_rows() const { return grouping ? grouping.x_rows : m * (x_batched ? batch : 1); }
+
   [[nodiscard]] auto fields() const {
     return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, raw_x_regular,
-                    gated, output, entries_per_step, sm_limit, portable, batch_invariant);
+                    gated, output, entries_per_step, grouping.experts, grouping.x_rows, grouping.sorted, sm_limit,
+                    portable, batch_invariant);
   }
   bool operator<(const Shape& other) const { return fields() < other.fields(); }
 };
@@ -43,6 +58,6 @@ const Format& format_of(const hotgemm_problem& problem, const hotgemm_options& o
 Layout layout_of(const hotgemm_matrix& matrix, int64_t batch, int64_t rows, int64_t columns);
 
 // Both must have been checked.
-Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options);
+Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options, const Grouping& grouping = {});
 
 }  // namespace hotgemm

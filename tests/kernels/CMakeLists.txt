@@ -1,6 +1,6 @@
 # One set of tests, which call only the C API, linked three ways.
-add_library(kernel_tests OBJECT case.cpp matrix.cpp product.cpp quantized.cpp reference.cpp
-                                chain_test.cpp every_kernel_test.cpp property_test.cpp refusal_test.cpp weights_test.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+add_library(kernel_tests OBJECT case.cpp matrix.cpp operands.cpp product.cpp quantized.cpp reference.cpp ${test_sources})
 target_compile_features(kernel_tests PUBLIC cxx_std_20)
 target_compile_options(kernel_tests PRIVATE -O2 -fopenmp-simd)
 target_include_directories(kernel_tests PUBLIC ${PROJECT_SOURCE_DIR}/include)

@@ -9,6 +9,9 @@
 
 namespace hotgemm::test {
 
+inline int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+inline int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
 // A bias or a gain.
 struct Vector {
   hotgemm_dtype dtype;

@@ -1,14 +1,11 @@
-// Every kernel in hotgemm_build_info, in each of the ways that the planner launches it.
+// Every ordinary kernel in hotgemm_build_info, in each of the ways that the planner launches it.
 #include <map>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "product.h"
 
 namespace hotgemm::test {
 namespace {
-
-std::vector<std::string> compiled_kernels() { return nlohmann::json::parse(hotgemm_build_info()).at("kernels"); }
 
 // Long enough in K to go round a ring of stages, and wide enough for several tiles.
 Case survey_case(uint64_t seed) {
@@ -68,7 +65,7 @@ using Survey = std::map<std::string, Samples>;  // by kernel
 Survey take_survey() {
   constexpr int kFewestProblems = 1000;
   constexpr int kMostProblems = 10000;
-  const size_t kernels = backend::has_hopper() ? compiled_kernels().size() : 0;
+  const size_t kernels = backend::has_hopper() ? compiled_kernels(false).size() : 0;
   Survey survey;
   std::map<std::string, int> seen;
   Random random(0);
@@ -109,7 +106,7 @@ TEST_P(Kernel, IsRight) {
   cover(found->second, covered);
 }
 
-INSTANTIATE_TEST_SUITE_P(Every, Kernel, testing::ValuesIn(compiled_kernels()),
+INSTANTIATE_TEST_SUITE_P(Every, Kernel, testing::ValuesIn(compiled_kernels(false)),
                          [](const auto& kernel) { return kernel.param; });
 
 // Few enough launches for compute-sanitizer.

@@ -1,7 +1,7 @@
 #include "product.h"
 
+#include <cstdlib>
 #include <nlohmann/json.hpp>
-#include <sstream>
 
 #include "quantized.h"
 
@@ -38,6 +38,19 @@ hotgemm_problem problem_of(const Case& c, Values& values, const Place& place) {
   return problem;
 }
 
+}  // namespace
+
+std::vector<std::string> compiled_kernels(bool grouped) {
+  std::vector<std::string> names = nlohmann::json::parse(hotgemm_build_info()).at("kernels");
+  std::erase_if(names, [&](const std::string& name) { return name.starts_with("grouped_") != grouped; });
+  return names;
+}
+
+int seed_count() {
+  const char* count = std::getenv("HOTGEMM_TEST_SEEDS");
+  return count ? std::stoi(count) : 60;
+}
+
 hotgemm_options options_of(const Case& c) {
   hotgemm_options options = HOTGEMM_OPTIONS_INIT;
   options.sm_limit = c.sm_limit;
@@ -49,7 +62,14 @@ hotgemm_options options_of(const Case& c) {
   return options;
 }
 
-}  // namespace
+std::vector<Plan> parse_plans(const char* json) {
+  std::vector<Plan> plans;
+  for (const auto& plan : nlohmann::json::parse(json)) {
+    plans.push_back({plan.at("plan"), plan.at("kernel"), plan.at("family"), plan.at("split"), plan.at("blocks"),
+                     plan.at("tile"), plan.at("share"), !plan.at("packs").empty()});
+  }
+  return plans;
+}
 
 std::vector<Plan> plans_of(const Case& c) {
   backend::begin(c.card, c.seed);
@@ -63,12 +83,7 @@ std::vector<Plan> plans_of(const Case& c) {
   if (hotgemm_list_plans(&problem, &options, nullptr, &json) != HOTGEMM_OK) {
     throw std::runtime_error((testing::Message() << hotgemm_last_error() << "\nproblem: " << c).GetString());
   }
-  std::vector<Plan> plans;
-  for (const auto& plan : nlohmann::json::parse(json)) {
-    plans.push_back({plan.at("plan"), plan.at("kernel"), plan.at("family"), plan.at("split"), plan.at("blocks"),
-                     plan.at("tile"), plan.at("share"), !plan.at("packs").empty()});
-  }
-  return plans;
+  return parse_plans(json);
 }
 
 Product::Product(const Case& c, Values values) : options(options_of(c)), case_(c), values_(std::move(values)) {
@@ -145,17 +160,8 @@ testing::AssertionResult Product::is_right(const std::string& plan) {
   if (const testing::AssertionResult ran = runs(plan); !ran) return ran;
   if (expected_.empty()) expected_ = reference(case_, values_);
 
-  constexpr int kShown = 6;
-  std::ostringstream examples;
-  int wrong = 0;
-  for (int64_t i = 0; i < std::ssize(result); ++i) {
-    if (expected_[i].admits(result[i]) || ++wrong > kShown) continue;
-    const int64_t row = i / case_.out_columns();
-    examples << "\n  out[" << row / case_.m << "][" << row % case_.m << "][" << i % case_.out_columns() << "] is "
-             << result[i] << ", not " << expected_[i].value << " +- " << expected_[i].tolerance;
-  }
-  if (wrong == 0) return testing::AssertionSuccess();
-  return failure(std::to_string(wrong) + " of " + std::to_string(result.size()) + " are wrong" + examples.str());
+  const std::string wrong = differences(result, expected_, case_.out_columns());
+  return wrong.empty() ? testing::AssertionSuccess() : failure(wrong);
 }
 
 testing::AssertionResult Product::failure(const std::string& what) const {

@@ -24,6 +24,15 @@ struct Plan {
   bool packs;
 };
 
+// The names of the ordinary kernels, or of the grouped ones.
+std::vector<std::string> compiled_kernels(bool grouped);
+
+// How many random cases a property gets.
+int seed_count();
+
+hotgemm_options options_of(const Case& c);
+std::vector<Plan> parse_plans(const char* json);
+
 // Every plan that the planner considers, its choice first. It needs no operands, so it is cheap.
 std::vector<Plan> plans_of(const Case& c);
 

@@ -1,7 +1,7 @@
 // Seeded random products. Each runs under the planner's choice and under one other plan of every family.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
+
 #include <functional>
 #include <map>
 
@@ -10,11 +10,6 @@
 
 namespace hotgemm::test {
 namespace {
-
-int seed_count() {
-  const char* count = std::getenv("HOTGEMM_TEST_SEEDS");
-  return count ? std::stoi(count) : 60;
-}
 
 std::string with_field(std::string plan, const std::string& field, int value) {
   const std::string key = " " + field + "=";

@@ -12,8 +12,6 @@ namespace {
 
 constexpr int64_t kScaleBlock = 128;
 
-int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
-
 struct Code {
   int value, bits;
 };
@@ -132,9 +130,10 @@ void draw_quantized(const Case& c, Random& random, Values& values) {
   if (c.quantization.format != HOTGEMM_INT4) make_x_exact(c, random, values);
 }
 
-Buffer pack(const Case& c, const PlainWeight& weight) {
+Buffer pack(const Case& c, const PlainWeight& weight, int64_t experts) {
   backend::begin(c.card, c.seed);
-  const Arrays arrays(c, weight, Access::kInput);
+  Arrays arrays(c, weight, Access::kInput);
+  arrays.view.experts = experts;
   size_t bytes = 0;
   check(c, hotgemm_packed_bytes(&arrays.view, &bytes));
   Buffer packed(bytes);

@@ -10,7 +10,7 @@ namespace hotgemm::test {
 void draw_quantized(const Case& c, Random& random, Values& values);
 
 // Runs hotgemm_pack. The buffer can then be uploaded again and again. Throws if packing fails.
-Buffer pack(const Case& c, const PlainWeight& weight);
+Buffer pack(const Case& c, const PlainWeight& weight, int64_t experts = 0);
 
 // Runs hotgemm_unpack. `like` gives the arrays' sizes.
 PlainWeight unpack(const Case& c, const Buffer& packed, const PlainWeight& like);

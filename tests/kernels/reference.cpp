@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <sstream>
 
 #include "quantized.h"
 
@@ -110,6 +111,19 @@ Expected stored(Expected sum, hotgemm_dtype dtype) {
 
 bool Expected::admits(double actual) const {
   return std::isnan(value) ? std::isnan(actual) : actual == value || std::abs(actual - value) <= tolerance;
+}
+
+std::string differences(const std::vector<float>& results, const std::vector<Expected>& expected, int64_t columns) {
+  constexpr int kShown = 6;
+  std::ostringstream examples;
+  int wrong = 0;
+  for (int64_t i = 0; i < std::ssize(results); ++i) {
+    if (expected[i].admits(results[i]) || ++wrong > kShown) continue;
+    examples << "\n  out[" << i / columns << "][" << i % columns << "] is " << results[i] << ", not "
+             << expected[i].value << " +- " << expected[i].tolerance;
+  }
+  return wrong == 0 ? ""
+                    : std::to_string(wrong) + " of " + std::to_string(results.size()) + " are wrong" + examples.str();
 }
 
 Values draw_values(const Case& c) {

@@ -30,6 +30,9 @@ struct Expected {
   [[nodiscard]] bool admits(double actual) const;
 };
 
+// Describes the first few results that are wrong. Empty if none is.
+std::string differences(const std::vector<float>& results, const std::vector<Expected>& expected, int64_t columns);
+
 // Small integers, whose sums are exact in any order. The old output is NaN unless the case reads it.
 Values draw_values(const Case& c);
 

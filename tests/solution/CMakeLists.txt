@@ -5,7 +5,7 @@ target_link_libraries(solution_host PRIVATE twin_headers)
 
 # Of the host's objects it takes those that a solution ships, so it fails to link if they come to need another.
 add_executable(solution_tests solution_test.cpp ../kernels/backend_twin.cpp
-                              "$<FILTER:$<TARGET_OBJECTS:twin_host>,EXCLUDE,/(api|instances)/[^/]*$>")
+                              "$<FILTER:$<TARGET_OBJECTS:twin_host>,EXCLUDE,/(api|experts|instances)/[^/]*$>")
 target_compile_options(solution_tests PRIVATE -O0)
 target_include_directories(solution_tests PRIVATE ../kernels ../tile)
 # clang-tidy reads these headers elsewhere, as the C++17 and CUDA that they are.

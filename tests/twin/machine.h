@@ -60,6 +60,7 @@ struct Copy {
   SharedAddress to;
   const void* from;
   int bytes;
+  int written = 16;  // zeros follow the bytes that are read
 };
 
 struct Thread {

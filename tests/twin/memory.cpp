@@ -32,10 +32,18 @@ const std::byte* read_by(Thread& thread, Place place, size_t bytes, size_t align
 void land_copies(Thread& thread, size_t count) {
   for (size_t& finished = thread.copy_groups.finished; finished < count; ++finished) {
     const Copy& copy = thread.copies[finished];
-    std::byte* to = written_by(thread, {*thread.block, copy.to & kOffsetMask}, kChunkBytes, kChunkBytes);
-    std::fill_n(to, kChunkBytes, std::byte{0});
+    std::byte* to = written_by(thread, {*thread.block, copy.to & kOffsetMask}, copy.written, copy.written);
+    std::fill_n(to, copy.written, std::byte{0});
     std::copy_n(static_cast<const std::byte*>(copy.from), copy.bytes, to);
   }
+}
+
+void start_copy(const Copy& copy) {
+  if (copy.bytes < 0 || copy.bytes > copy.written) fail("cp.async cannot read ", copy.bytes, " bytes");
+  if (copy.bytes > 0) check_global(copy.from, copy.bytes, copy.written, Direction::kRead);
+  std::fill_n(local(copy.to).bytes(copy.written, copy.written), copy.written, kPoison);
+  this_thread().copies.push_back(copy);
+  ++this_thread().copy_groups.issued;
 }
 
 // One lane's operands of ldmatrix or stmatrix.
@@ -192,15 +200,17 @@ void store_async(ClusterAddress to, float4 value, ClusterAddress barrier) {
        [=] { std::memcpy(place.bytes(sizeof(value), sizeof(value)), &value, sizeof(value)); });
 }
 
+int atomic_add_shared(SharedAddress to, int value) {
+  yield();  // other warps may come first
+  const int before = load_shared<int>(to);
+  store_shared(to, before + value);
+  return before;
+}
+
 uint4 load_streaming(const void* from) { return load_global<uint4>(from); }
 
-void copy_async(SharedAddress to, const void* from, int bytes) {
-  if (bytes < 0 || bytes > 16) fail("cp.async cannot read ", bytes, " bytes");
-  if (bytes > 0) check_global(from, bytes, kChunkBytes, Direction::kRead);
-  std::fill_n(local(to).bytes(kChunkBytes, kChunkBytes), kChunkBytes, kPoison);
-  this_thread().copies.push_back({to, from, bytes});
-  ++this_thread().copy_groups.issued;
-}
+void copy_async(SharedAddress to, const void* from, int bytes) { start_copy({to, from, bytes}); }
+void copy_word_async(SharedAddress to, const void* from) { start_copy({to, from, 4, 4}); }
 
 void copy_arrive(SharedAddress barrier) {
   this_cluster().later([&thread = this_thread(), count = this_thread().copy_groups.issued, place = local(barrier)] {

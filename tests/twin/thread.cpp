@@ -83,6 +83,17 @@ int warp_uniform(int value) { return exchange("shfl.idx", value, 0); }
 float shuffle(float value, int lane) { return exchange("shfl.idx", value, lane); }
 float shuffle_xor(float value, int lane_mask) { return exchange("shfl.bfly", value, this_thread().lane() ^ lane_mask); }
 
+int shuffle_int(int value, int lane) { return exchange("shfl.idx", value, lane); }
+
+uint32_t warp_max(uint32_t value) {
+  converge("redux.sync", value, [](const auto& lanes) {
+    uint32_t largest = 0;
+    for (int lane = 0; lane < kWarpThreads; ++lane) largest = std::max(largest, lanes(lane));
+    for (int lane = 0; lane < kWarpThreads; ++lane) lanes(lane) = largest;
+  });
+  return value;
+}
+
 bool elect_one() {
   require_hopper("elect.sync");
   bool elected = false;

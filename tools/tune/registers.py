@@ -13,7 +13,7 @@ def main() -> None:
     counts = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", disassembly.cuobjdump("--dump-resource-usage")))
     print(f"// Written by tools/tune/registers.py, from a build with CUDA {build['cuda']}.")
     for kernel in build["kernels"]:
-        if kernel.startswith(("direct", "swapped")):
+        if kernel.startswith(("direct", "swapped", "grouped_swapped")):
             count = int(counts[disassembly.symbol(kernel)])
             print(f'{{"{kernel}", {count + -count % GRANULE}}},')
 

@@ -28,6 +28,11 @@ HOTGEMM_DEVICE void store_shared(SharedAddress to, T value) {
   *static_cast<T*>(__cvta_shared_to_generic(to)) = value;
 }
 
+// Returns the value before the addition.
+HOTGEMM_DEVICE int atomic_add_shared(SharedAddress to, int value) {
+  return atomicAdd(static_cast<int*>(__cvta_shared_to_generic(to)), value);
+}
+
 // Stores into a block of the cluster, and counts the 16 bytes on a barrier of that block once they have landed.
 HOTGEMM_DEVICE void store_async(ClusterAddress to, float4 value, ClusterAddress barrier) {
   HOTGEMM_HOPPER_ONLY(asm volatile(
@@ -36,11 +41,17 @@ HOTGEMM_DEVICE void store_async(ClusterAddress to, float4 value, ClusterAddress 
       "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(static_cast<uint32_t>(barrier)) : "memory"));
 }
 
-// Never through the read-only path, whose loads may move above `wait_for_previous_grid`.
+// This load avoids the read-only path (ld.global.nc), whose loads may move above `wait_for_previous_grid`.
 template <class T>
 HOTGEMM_DEVICE T load_global(const void* from) {
   __builtin_assume(__isGlobal(from));
   return *static_cast<const T*>(from);
+}
+
+// From L2. Before `wait_for_previous_grid`, L1 may still hold what an address had two kernels ago.
+template <class T>
+HOTGEMM_DEVICE T load_coherent(const void* from) {
+  return __ldcg(static_cast<const T*>(from));
 }
 
 template <class T>
@@ -64,6 +75,11 @@ HOTGEMM_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.gl
 // cp.async: writes 16 bytes, of which the first `bytes` come from `from` and the rest are zero.
 HOTGEMM_DEVICE void copy_async(SharedAddress to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+// The same for four bytes.
+HOTGEMM_DEVICE void copy_word_async(SharedAddress to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 // Arrives at the mbarrier once all of this thread's earlier copies have landed.

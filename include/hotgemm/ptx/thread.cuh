@@ -20,7 +20,11 @@ HOTGEMM_DEVICE int grid_blocks() { return static_cast<int>(gridDim.x); }
 HOTGEMM_DEVICE int warp_uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
 HOTGEMM_DEVICE float shuffle(float value, int lane) { return __shfl_sync(~0U, value, lane); }
+HOTGEMM_DEVICE int shuffle_int(int value, int lane) { return __shfl_sync(~0U, value, lane); }
 HOTGEMM_DEVICE float shuffle_xor(float value, int lane_mask) { return __shfl_xor_sync(~0U, value, lane_mask); }
+
+// redux.sync: the largest value in the warp.
+HOTGEMM_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0U, value); }
 
 // True in one lane of the warp, always the same one. The whole warp calls it.
 HOTGEMM_DEVICE bool elect_one() {

@@ -53,7 +53,7 @@ HOTGEMM_DEVICE void tma_store_wait() {
   HOTGEMM_HOPPER_ONLY(asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory"));
 }
 
-// With a barrier after it, shows this thread's writes to shared memory to TMA and wgmma.
+// Orders this thread's ordinary reads and writes of shared memory before TMA's and wgmma's, given a barrier after it.
 HOTGEMM_DEVICE void fence_async_proxy() {
   HOTGEMM_HOPPER_ONLY(asm volatile("fence.proxy.async.shared::cta;" :: : "memory"));
 }

@@ -12,9 +12,10 @@ from .._ops import libraries
 
 def symbol(kernel: str) -> str:
     """The mangled name of a kernel such as wide_bf16_128x256, whose parts are its template's arguments."""
-    family, operand_format, numbers = kernel.split("_")
+    *grouped, family, operand_format, numbers = kernel.split("_")
     template = "(?:7swapped|6narrow)" if family == "swapped" else f"{len(family)}{family}"
-    arguments = f"NS_{len(operand_format)}(?i:{operand_format})E" + "".join(f"Li{n}E" for n in numbers.split("x"))
+    traits = f"NS_{len(operand_format)}(?i:{operand_format})E"
+    arguments = (f"NS_7StackedI{traits}EE" if grouped else traits) + "".join(f"Li{n}E" for n in numbers.split("x"))
     mangled = re.compile(f"_ZN7hotgemm{template}I{arguments}E")
     if found := next(filter(mangled.match, _symbols()), None):
         return found

@@ -16,32 +16,41 @@ struct RowTerms {
   [[nodiscard]] HOTGEMM_DEVICE float operator()(float sum) const { return fmaf(sum, scale, bias); }
 };
 
-// Without alpha, so that nothing waits for the scale's load before it is needed.
+// Loads a row's scale and bias. Alpha is applied later, so that nothing waits for the load before it is needed.
 template <class F>
-HOTGEMM_DEVICE RowTerms row_terms(const EpilogueParams& e, int row) {
+HOTGEMM_DEVICE RowTerms row_terms(const EpilogueParams& e, const Tile& tile, int row) {
+  const int expert = kIsStacked<F> ? tile.batch : 0;
   row = e.rows.in_weight(row);
   RowTerms terms{1, 0};
-  if (e.bias.data != nullptr) terms.bias = load_element(e.bias, 0, 0, row);
-  if constexpr (F::format().scales.per_row) terms.scale = ptx::load_global<float>(e.row_scales + row);
+  if (e.bias.data != nullptr) terms.bias = load_element(e.bias, expert, 0, row);
+  if constexpr (F::format().scales.per_row)
+    terms.scale = ptx::load_global<float>(e.row_scales + expert * e.expert_words + row);
   return terms;
 }
 
 // The scales of an even token and the next.
+template <class F>
 HOTGEMM_DEVICE float2 token_scales(const EpilogueParams& e, const Tile& tile, int token) {
+  if constexpr (kIsStacked<F>) {
+    const auto scale = [&](int of) {
+      return ptx::load_global<float>(e.token_scales + row_of_x<F>(e.source, lesser(of, tile.token_end - 1)));
+    };
+    return {scale(token), scale(token + 1)};
+  }
   return ptx::load_global<float2>(e.token_scales + lesser(token, (tile.token_end - 1) & ~1));
 }
 
-// A lane's way through a run of patches.
-struct Route {
-  Patches patches;  // from the lane's own sums and token on
+// What a lane reads of a run of patches, and where it writes the results.
+struct Cursor {
+  Patches patches;  // offset to the lane's first sums and its first token
   int end;          // of the tokens
   uint8_t* out;     // of the first token
 };
 
-HOTGEMM_DEVICE Route kept(Route route) {
-  route.patches.first = kept(route.patches.first);
-  route.patches.token = kept(route.patches.token);
-  return {route.patches, kept(route.end), kept(route.out)};
+HOTGEMM_DEVICE Cursor kept(Cursor cursor) {
+  cursor.patches.first = kept(cursor.patches.first);
+  cursor.patches.token = kept(cursor.patches.token);
+  return {cursor.patches, kept(cursor.end), kept(cursor.out)};
 }
 
 // Four warps finish 64 rows: each warp a pair of tokens from every patch, and each lane a pair of rows. kBatch patches
@@ -49,18 +58,19 @@ HOTGEMM_DEVICE Route kept(Route route) {
 template <class F, int kBatch>
 class GenericEpilogue {
  public:
-  // Made before the mainloop, it has the rows' terms at hand when the sums are. `corner` is its own part of the tile.
+  // Construct it before the mainloop, so that the rows' scales and biases load meanwhile. `corner` is where its 64 rows
+  // start.
   HOTGEMM_DEVICE GenericEpilogue(const EpilogueParams& e, const Tile& corner, int rows = kGroupRows)
       : e_(e), corner_(corner) {
     const int row = corner.row + 2 * lane_index();
     const int left = lesser(e.rows.count, corner.row + rows) - row;
     column_ = e.rows.gated ? row / 2 : row;
     columns_ = lesser(left, e.rows.gated ? 1 : 2);
-    terms_[0] = row_terms<F>(e, row);
-    terms_[1] = row_terms<F>(e, row + 1);
+    terms_[0] = row_terms<F>(e, corner, row);
+    terms_[1] = row_terms<F>(e, corner, row + 1);
   }
 
-  [[nodiscard]] HOTGEMM_DEVICE Route route(Patches patches) const {
+  [[nodiscard]] HOTGEMM_DEVICE Cursor cursor(Patches patches) const {
     const int token_pair = ptx::thread_index() / kWarpThreads % 4;
     patches.first += patch_offset(token_pair, 2 * lane_index());
     patches.token += 2 * token_pair;
@@ -69,21 +79,21 @@ class GenericEpilogue {
   }
 
   HOTGEMM_DEVICE void finish(const Patches& patches) const {
-    finish(route(patches), [&](int token) { return token_scales(e_, corner_, token); });
+    finish(cursor(patches), [&](int token) { return token_scales<F>(e_, corner_, token); });
   }
 
   // scales_of(token) gives what token_scales would.
   template <class ScalesOf>
-  HOTGEMM_DEVICE void finish(Route route, ScalesOf scales_of) const {
-    Patches& patches = route.patches;
+  HOTGEMM_DEVICE void finish(Cursor cursor, ScalesOf scales_of) const {
+    Patches& patches = cursor.patches;
 #pragma unroll 1
-    while (patches.token < route.end) {
-      Values values{patches.token, patches.token_stride, route.end, {}};
+    while (patches.token < cursor.end) {
+      Values values{patches.token, patches.token_stride, cursor.end, {}};
       add_up(values, patches);
       scale(values, scales_of);
       if (e_.activation.code != HOTGEMM_IDENTITY) activate(values);
       if (e_.addend.data != nullptr) add_addend(values);
-      store(values, route.out);
+      store(values, cursor.out);
       patches.first += kBatch * patches.stride;
       patches.count -= kBatch;
       patches.token += kBatch * patches.token_stride;

@@ -7,7 +7,7 @@ namespace hotgemm {
 
 HOTGEMM_DEVICE SharedAddress header_scale(int token) { return ptx::shared_base() + kTokenScalesOffset + 4 * token; }
 
-// Called with a token, it gives what token_scales would.
+// A stand-in for token_scales() that reads from the header, where the tile is small enough.
 template <class F, int kTokens>
 struct HeaderScales {
   static constexpr bool kInUse = F::format().has_token_scales() && kTokens <= kMaxHeaderTokens;
@@ -18,11 +18,11 @@ struct HeaderScales {
   HOTGEMM_DEVICE void fetch() const {
     const int token = 2 * ptx::thread_index();
     if (kInUse && token < kTokens)
-      ptx::store_shared(header_scale(token), token_scales(epilogue, tile, tile.token + token));
+      ptx::store_shared(header_scale(token), token_scales<F>(epilogue, tile, tile.token + token));
   }
 
   [[nodiscard]] HOTGEMM_DEVICE float2 operator()(int token) const {
-    if (!kInUse) return token_scales(epilogue, tile, token);
+    if (!kInUse) return token_scales<F>(epilogue, tile, token);
     return ptx::load_shared<float2>(header_scale(lesser(token - tile.token, kTokens - 2)));
   }
 };

@@ -18,7 +18,7 @@ HOTGEMM_CONSTEXPR int patch_offset(int token_pair, int row) {
 // Where this lane's four sums of an n8 fragment go, in a warp that has the 16 rows from `row` on.
 HOTGEMM_DEVICE int fragment_offset(int row) { return patch_offset(lane_index() % 4, row + lane_index() / 4); }
 
-// A run of patches with the same rows. Each comes as `slices` partial sums in a row.
+// A run of patches with the same rows. Each is the sum of `slices` partial patches, which lie one after another.
 struct Patches {
   SharedAddress first;
   int count, stride, slices;

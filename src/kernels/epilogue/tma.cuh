@@ -7,14 +7,14 @@
 
 namespace hotgemm {
 
-// Each warpgroup has one. A piece is 64 rows by 16 tokens: one stmatrix in each warp, and one box for TMA.
+// Each warpgroup has its own. A piece is 64 rows by 16 tokens: one stmatrix in each warp, and one box for TMA.
 template <class F, int kMRepeat, int kTokens>
 class TmaEpilogue {
  public:
   HOTGEMM_DEVICE TmaEpilogue(const PersistentParams& p, SharedAddress staging, int barrier)
       : p_(p), staging_(staging), barrier_(barrier) {}
 
-  // Reads a tile's addend, as it lies, into the registers that its results will take. They must be empty().
+  // Loads a tile's addend, untransposed, into the registers that its results will take. Call it only while empty().
   HOTGEMM_DEVICE void fetch_addend(const Tile& corner) {
     if (!is(Output::kAdded) || has_addend_) return;
     has_addend_ = true;
@@ -87,6 +87,7 @@ class TmaEpilogue {
   static HOTGEMM_CONSTEXPR int first_token(int piece) { return lesser(piece % kRowPieces * 16, kTokens - 16); }
 
   [[nodiscard]] HOTGEMM_DEVICE bool is(Output output) const {
+    if (kIsStacked<F> && output == Output::kAdded) return false;
     return tma_epilogue_takes(output, F::format(), kMRepeat * kRepeatRows, kTokens) && p_.output == output;
   }
   [[nodiscard]] HOTGEMM_DEVICE int pieces_in_use() const { return is(Output::kGated) ? kRowPieces : kPieces; }
@@ -108,12 +109,13 @@ class TmaEpilogue {
     RowTerms terms[kMRepeat][2];
 #pragma unroll
     for (int i = 0; i < 2 * kMRepeat; ++i) {
-      terms[i / 2][i % 2] = row_terms<F>(e, row + i / 2 * kRepeatRows + i % 2 * 8 + lane_index() / 4).times(e.alpha);
+      const int own = row + i / 2 * kRepeatRows + i % 2 * 8 + lane_index() / 4;
+      terms[i / 2][i % 2] = row_terms<F>(e, corner_, own).times(e.alpha);
     }
     const auto scaled = [&](int m, int fragment) {
       float2 by{1, 1};
       if constexpr (F::format().has_token_scales())
-        by = token_scales(e, corner_, corner_.token + 8 * fragment + lane_index() % 4 * 2);
+        by = token_scales<F>(e, corner_, corner_.token + 8 * fragment + lane_index() % 4 * 2);
       const float4 v = mainloop.sums(m, fragment);
       return float4{terms[m][0](v.x * by.x), terms[m][0](v.y * by.y), terms[m][1](v.z * by.x), terms[m][1](v.w * by.y)};
     };
@@ -150,7 +152,7 @@ class TmaEpilogue {
     }
   }
 
-  // Where this lane points stmatrix, in a piece.
+  // The address that this lane gives stmatrix for a piece.
   static HOTGEMM_DEVICE SharedAddress lane_address(SharedAddress piece) {
     const int lane = lane_index();
     return Slab<>{piece}.at(lane / 16 * 8 + lane % 8, warp() * 32 + lane / 8 % 2 * 16);
@@ -166,13 +168,20 @@ class TmaEpilogue {
       for (int lap = 0; lap < ceil_div(kCount, 4); ++lap) {
         const int slot = 4 * lap + warp();
         const int piece = first + slot;
-        const int3 at{corner_.row + piece / kRowPieces * kRepeatRows, corner_.token + first_token(piece),
-                      corner_.batch};
-        if (slot < kCount && piece < pieces_in_use()) ptx::tma_store(p_.out_map, at, from + slot * kOutPieceBytes);
+        if (slot < kCount && piece < pieces_in_use()) store_piece(piece, from + slot * kOutPieceBytes);
       }
       ptx::tma_store_commit();
     }
     ptx::sync_warp();
+  }
+
+  // The next expert's tokens follow this one's at once. So a grouped product's map has a dimension of just 16 tokens,
+  // and a short piece starts so late in it that TMA cuts off the rest: see make_out_map.
+  HOTGEMM_DEVICE void store_piece(int piece, SharedAddress from) const {
+    const int row = corner_.row + piece / kRowPieces * kRepeatRows, token = corner_.token + first_token(piece);
+    if (!kIsStacked<F>) return ptx::tma_store(p_.out_map, {row, token, corner_.batch}, from);
+    const int tokens = lesser(corner_.token_end - token, kOutPieceTokens);
+    if (tokens > 0) ptx::tma_store(p_.out_map, {row, kOutPieceTokens - tokens, token + tokens}, from);
   }
 
   const PersistentParams& p_;

@@ -12,7 +12,7 @@
 namespace hotgemm {
 
 // The weight's row that a column of an upright tile stands for. Under a gate, the tile's first half is gates and its
-// second their partners. Columns past the end stand for one within it.
+// second their partners. Columns past the end are clamped to the last row.
 template <int kRows>
 HOTGEMM_DEVICE int weight_row(const Rows& rows, const Tile& tile, int column) {
   const int partner = column >= kRows / 2 ? (rows.count - kRows) / 2 : 0;

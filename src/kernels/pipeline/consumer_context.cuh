@@ -25,12 +25,13 @@ struct ConsumerContext {
     return entry * tile_rows * (rows.gated ? 2 : 4);
   }
 
-  // For a weight in blocks. Scales are fetched a step ahead, so `step` may lie beyond the last.
+  // These two serve a weight with block scales. They are fetched a step ahead, so `step` may lie beyond the last.
   [[nodiscard]] HOTGEMM_DEVICE int first_block_scale(int weight_row) const {
     return weight_row / kScaleBlock * mainloop.scales.entry_pitch;
   }
-  [[nodiscard]] HOTGEMM_DEVICE float block_scale(int first, int step) const {
-    return ptx::load_global<float>(mainloop.scales.entries + (first + lesser(step, mainloop.steps - 1)));
+  [[nodiscard]] HOTGEMM_DEVICE float block_scale(int first, int step, int expert = 0) const {
+    const uint32_t* scales = mainloop.scales.entries + expert * mainloop.scales.expert_words;
+    return ptx::load_global<float>(scales + (first + lesser(step, mainloop.steps - 1)));
   }
 };
 

@@ -2,9 +2,10 @@
 //
 // How it multiplies a step is up to `Steps`, which holds the accumulators and has
 //   kLeavesWgmmasRunning                 whether multiply() returns with its wgmmas still under way
+//   kUsesWgmma
 //   start(tile, first step)
-//   with_variant(f)                      calls f with a tag for the run-time properties that the loop needs as
-//   constants multiply(tag, stage, next step)
+//   with_variant(f)                      calls f with a tag for what the loop must know at compile time
+//   multiply(tag, stage, next step)
 #pragma once
 
 #include "kernels/pipeline/consumer_context.cuh"
@@ -15,7 +16,8 @@ namespace hotgemm {
 template <class F, class Steps>
 class Mainloop {
  public:
-  static constexpr bool kKeepsTensorCoresBusy = Steps::kLeavesWgmmasRunning;  // even with no other warpgroup
+  // Whether one warpgroup alone keeps the tensor cores busy.
+  static constexpr bool kKeepsTensorCoresBusy = Steps::kLeavesWgmmasRunning;
 
   HOTGEMM_DEVICE Mainloop(const ConsumerContext& context, const MulticastGroup& group)
       : steps_(context),
@@ -26,7 +28,7 @@ class Mainloop {
   template <class Meanwhile>
   HOTGEMM_DEVICE void run(Ring& ring, const Tile& tile, StepRange range, int stride, Meanwhile meanwhile) {
     steps_.start(tile, range.begin);
-    steps_.with_variant([&](auto variant) {
+    steps_.with_variant([&](auto variant) HOTGEMM_INLINE {
 #pragma unroll
       for (auto& sums : steps_.sums) {
         sums.clear();
@@ -40,6 +42,7 @@ class Mainloop {
       do {
         step += stride;
         ring.wait_until_full();
+        if (kIsStacked<F> && Steps::kUsesWgmma) ptx::fence_async_proxy();  // x came by cp.async
         steps_.multiply(variant, ring.stage(), step);
         if constexpr (Steps::kLeavesWgmmasRunning) {
           ptx::wgmma_wait<1>();

@@ -13,7 +13,7 @@ namespace hotgemm {
 template <class F, int kTokens>
 class NarrowSteps {
  public:
-  static constexpr bool kLeavesWgmmasRunning = false;
+  static constexpr bool kUsesWgmma = false, kLeavesWgmmasRunning = false;
 
   explicit HOTGEMM_DEVICE NarrowSteps(const ConsumerContext& context)
       : context_(context),
@@ -39,7 +39,7 @@ class NarrowSteps {
   template <int kMmasPerEntry>
   HOTGEMM_DEVICE void multiply(std::integral_constant<int, kMmasPerEntry> /*variant*/, SharedAddress stage,
                                int next_step) {
-    const bool fused = can_fuse_prologue(kTokens) && context_.mainloop.fused_prologue;
+    const bool fused = can_fuse_prologue(kTokens) && !kIsStacked<F> && context_.mainloop.fused_prologue;
     const SharedAddress x = fused ? ptx::shared_base() + (next_step - fused_x_origin) * kNarrowTokenBytes : stage;
     // Both halves at once hide an mma's latency, where there are registers for that.
 #pragma unroll(kMmasPerEntry == kMmasPerStep && kFragments == 1 ? 2 : 1)
@@ -47,7 +47,7 @@ class NarrowSteps {
   }
 
   Accumulator<SumOf<MmaType<F>>, kTokens> sums[1];
-  int fused_x_origin = 0;  // the `next_step` that goes with the start of the fused prologue's x
+  int fused_x_origin = 0;  // the value of `next_step` while the first step of the fused prologue's x is multiplied
 
  private:
   using Dequantizer = typename F::Dequantizer;

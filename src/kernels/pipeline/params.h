@@ -10,14 +10,16 @@ namespace hotgemm {
 struct TmaOperand {
   int offset;  // of its first box within a stage
   int boxes, box_bytes, box_distance;
-  int landing_bytes;  // of a step: fewer than the boxes take up, where the operand is smaller than a tile
-  int last_tile;      // its first row or token. Tiles past it, which only fill up a cluster, load it again.
-  int ragged_bytes;   // of a step of that tile, if it has a map of its own, or else 0
+  // The bytes that a step's mbarrier expects: fewer than the boxes hold if the operand is smaller than a tile.
+  int landing_bytes;
+  int last_tile;     // its first row or token. Tiles past it, which only fill up a cluster, load it again.
+  int ragged_bytes;  // the same for a ragged last tile, which has a tensor map of its own; 0 if there is none
   int inner_step, middle_step;
   // The blocks that multicast it to each other: how many, the first such set as a mask of ranks, and the shift from
   // one set to the next.
   int multicast, ranks, next_ranks;
   uint8_t axis;  // the dimension that the tile's position goes into
+  // Whether it is indexed by token rather than row, is a gated weight in two halves, has a batch, and is evict-first.
   bool follows_tokens, halved, batched, read_once;
   bool constant;  // may be loaded before the previous kernel has ended
 };
@@ -33,11 +35,14 @@ struct Maps {
   CUtensorMap usual[kOperands], ragged[kScaleOperand];
 };
 
+// PDL: when the next kernel may start. The last is for grouped products, whose blocks last as long as the kernel.
+enum class Trigger : uint8_t { kBeforeWait, kAfterWait, kAfterLoads };
+
 struct MainloopParams {
   int steps, stages, step_bytes;
   int stage_tokens;     // that a stage has room for
   bool fused_prologue;  // x lies beside the ring, and its operand has only an offset from the start of shared memory
-  bool early_trigger;   // PDL: the next kernel may start before the previous one has ended
+  Trigger trigger;
   TmaOperand operands[kOperands];
   InnerScaleParams scales;
 };

@@ -2,42 +2,49 @@
 // while this one's results leave. Two warpgroups consume, and a third holds the producers.
 #pragma once
 
+#include "kernels/pipeline/gather.cuh"
 #include "kernels/pipeline/persistent.h"
-#include "kernels/pipeline/producer.cuh"
-#include "kernels/scheduler/dense.cuh"
+#include "kernels/scheduler/grouped.cuh"
 
 namespace hotgemm {
 
 // The two warpgroups call consume(warpgroup, ring, scheduler), once the previous kernel has ended.
 // Everything waits for the first load, so they set up the ring while the producers go straight to their own code.
-template <class F, class Consume>
+template <class F, int kTokens, class Consume>
 HOTGEMM_DEVICE void run_persistent_block(const PersistentParams& p, Consume consume) {
-  using Scheduler = DenseScheduler<kPersistent | kMulticast>;
-  constexpr int kProducers = producer_warps(F::format()), kConsumerWarps = 4 * kPersistentGroups;
+  using Scheduler = SchedulerFor<F, kPersistent | kMulticast, kTokens>;
+  constexpr int kConsumerWarps = 4 * kPersistentGroups;
+  constexpr int kArrivals = kIsStacked<F> ? gathering_arrivals(F::format(), 2) : producer_warps(F::format());
+  constexpr int kProducerRegisters = kIsStacked<F> ? 40 : 24;
   const int warp = warp_index();
 
   if (const int producer = warp - kConsumerWarps; producer >= 0) {
-    if (producer < kProducers && ptx::elect_one()) prefetch_maps(p, producer);
-    ptx::shrink_registers<24>();
+    if (uses_tma<F>(producer) && ptx::elect_one()) prefetch_maps(p, producer);
+    ptx::shrink_registers<kProducerRegisters>();
     const Scheduler scheduler(p.scheduler);
     const Ring ring = ring_of(p.mainloop);
     sync_multicast_group(scheduler.multicast(),
                          [] { ptx::sync_threads(kRingForProducersBarrier, kPersistentThreads); });
-    if (producer < kProducers && ptx::elect_one()) run_tma_producer<F>(producer, p, ring, scheduler);
+    if constexpr (!kIsStacked<F>) {
+      if (uses_tma<F>(producer) && ptx::elect_one()) run_tma_producer<F>(producer, p, ring, scheduler);
+    } else if (producer % 2 == kXOperand) {  // the spare warp takes half of x
+      GatheringProducer<F, SlabsOfX<F, kTokens>, kTokens / 2>(p, producer / 2 * kTokens / 2).run(ring, scheduler);
+    } else if (ptx::elect_one()) {
+      produce_weight<F, F::format().step().weight_slabs>(producer, p, ring, scheduler);
+    }
     return;
   }
 
   const Scheduler scheduler(p.scheduler);
   Ring ring = ring_of(p.mainloop);
-  ring.initialize(kProducers, kConsumerWarps * scheduler.multicast().count, kConsumerWarps);
+  ring.initialize(kArrivals, kConsumerWarps * scheduler.multicast().count, kConsumerWarps);
   sync_multicast_group(scheduler.multicast(), [] {
     ptx::arrive_threads(kRingForProducersBarrier, kPersistentThreads);
     ptx::sync_threads(kRingForConsumersBarrier, kConsumerWarps * kWarpThreads);
   });
-  if (p.mainloop.early_trigger) ptx::let_next_grid_start();
-  ptx::grow_registers<240>();
-  ptx::wait_for_previous_grid();
-  ptx::let_next_grid_start();
+  if (p.mainloop.trigger == Trigger::kBeforeWait) ptx::let_next_grid_start();
+  ptx::grow_registers<(504 - kProducerRegisters) / kPersistentGroups>();
+  wait_and_trigger<F>(p.mainloop);
   consume(warp / 4, ring, scheduler);
 }
 
@@ -50,7 +57,7 @@ HOTGEMM_DEVICE void stagger(const MainloopParams& p, int warpgroup, int steps_is
   warpgroup == 0 ? ptx::arrive_threads(kStaggerBarrier, kThreads) : ptx::sync_threads(kStaggerBarrier, kThreads);
 }
 
-// After the last tile nothing is left to load, so each warpgroup takes a stage for its results, as a producer would.
+// After the last tile nothing is left to load, so each warpgroup waits for an empty stage and stages its results there.
 HOTGEMM_DEVICE SharedAddress idle_stage(Ring ring, int warpgroup) {
   if (warpgroup == 1) ring.advance();
   ring.wait_until_empty();

@@ -9,13 +9,15 @@ namespace hotgemm {
 
 constexpr int kPersistentGroups = kRepeatRows / kGroupRows;  // consumer warpgroups
 constexpr int kPersistentThreads = (kPersistentGroups + 1) * kWarpgroupThreads;
-constexpr int kOutPieceBytes = 16 * 128;  // of results, as one TMA store takes them
+constexpr int kOutPieceTokens = 16;  // in one TMA store
+constexpr int kOutPieceBytes = kOutPieceTokens * 128;
 
 struct PersistentParams {
   SchedulerParams scheduler;
   Output output;
   int staged_pieces;  // upright: how many a warp has room for
   MainloopParams mainloop;
+  Operand x;  // for a grouped product, which gathers it
   EpilogueParams epilogue;
   Maps maps;
   CUtensorMap out_map;

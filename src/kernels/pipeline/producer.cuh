@@ -24,6 +24,20 @@ HOTGEMM_DEVICE void sync_multicast_group(const MulticastGroup& group, SyncLocall
   ptx::cluster_wait();
 }
 
+// Consumers call it before they touch global memory.
+template <class F>
+HOTGEMM_DEVICE void wait_and_trigger(const MainloopParams& p) {
+  ptx::wait_for_previous_grid();
+  if (!kIsStacked<F> || p.trigger != Trigger::kAfterLoads) ptx::let_next_grid_start();
+}
+
+// Whether this producer warp has a tensor map.
+template <class F>
+HOTGEMM_DEVICE bool uses_tma(int producer) {
+  if (!kIsStacked<F>) return producer >= 0 && producer < producer_warps(F::format());
+  return producer == kWeightOperand || (producer == kScaleOperand && F::format().has_groups());
+}
+
 template <class Params>
 HOTGEMM_DEVICE void prefetch_maps(const Params& p, int operand) {
   ptx::prefetch_tensor_map(p.maps.usual[operand]);
@@ -33,7 +47,7 @@ HOTGEMM_DEVICE void prefetch_maps(const Params& p, int operand) {
 // One thread, which loads one operand's part of every step.
 //
 // TMA may overwrite what consumers have read with ordinary loads only after a proxy fence. kFences puts that fence
-// here, off the consumers' critical path, which serves only a block that multicasts nothing.
+// here, off the consumers' critical path. That is enough only where no other block's TMA writes the stage.
 template <bool kFences>
 class TmaProducer {
  public:

@@ -21,7 +21,8 @@ struct SplitKReduction {
   [[nodiscard]] HOTGEMM_DEVICE int group_bytes() const { return split.value() * k_partitions * kPatchBytes; }
   [[nodiscard]] static HOTGEMM_DEVICE SharedAddress barrier() { return ptx::shared_base() + kReductionBarrierOffset; }
 
-  // One thread calls it, ahead of the cluster barrier that every sender passes.
+  // Initializes the mbarrier that counts the other blocks' bytes. One thread calls it, before the cluster barrier that
+  // every sender passes.
   HOTGEMM_DEVICE void open(int sending_warps) const {
     ptx::barrier_init(barrier(), 1);
     ptx::barrier_expect(barrier(), owned() * (split.value() - 1) * sending_warps * (kPatchBytes / 4));

@@ -28,10 +28,10 @@ struct UprightPlainSteps : PlainSteps<F, kMRepeat, kRows> {
 };
 
 // fp8 in blocks, for a tile that is one block of the weight wide.
-template <int kMRepeat, int kRows>
+template <class F, int kMRepeat, int kRows>
 class UprightBlockSteps {
  public:
-  static constexpr bool kLeavesWgmmasRunning = false;
+  static constexpr bool kUsesWgmma = true, kLeavesWgmmasRunning = false;
   static_assert(kRows == kScaleBlock);
 
   explicit HOTGEMM_DEVICE UprightBlockSteps(const ConsumerContext& context)
@@ -67,7 +67,7 @@ class UprightBlockSteps {
         ptx::pin(factor);
       }
       if (m == kMRepeat - 1) {
-        fence_stage_reads();
+        fence_stage_reads<F>();
         fetch_block_scales(next_step);
       }
       ptx::wgmma_wait<0>();
@@ -96,7 +96,7 @@ class UprightBlockSteps {
 };
 
 template <class F, int kMRepeat, int kRows>
-using UprightMainloop = Mainloop<F, std::conditional_t<F::format().has_blocks(), UprightBlockSteps<kMRepeat, kRows>,
+using UprightMainloop = Mainloop<F, std::conditional_t<F::format().has_blocks(), UprightBlockSteps<F, kMRepeat, kRows>,
                                                        UprightPlainSteps<F, kMRepeat, kRows>>>;
 
 }  // namespace hotgemm

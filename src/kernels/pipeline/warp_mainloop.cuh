@@ -6,6 +6,7 @@
 
 #include "formats/dense.h"
 #include "formats/dequantize.cuh"
+#include "kernels/element.cuh"
 #include "kernels/sm80/portable.h"
 
 namespace hotgemm {
@@ -91,18 +92,22 @@ class WarpMainloop {
     return p_.epilogue.rows.in_weight(corner_.row + 16 * tile + 8 * lower + lane_index() / 4);
   }
 
-  // For a row's columns from one quarter of a step on.
+  [[nodiscard]] HOTGEMM_DEVICE const uint32_t* entries() const {
+    return p_.scales.entries + (kIsStacked<F> ? corner_.batch * p_.scales.expert_words : 0);
+  }
+
+  // The dequantizer for one row, made from the entry that covers this quarter of the step.
   [[nodiscard]] HOTGEMM_DEVICE auto dequantizer(int row, int step, int quarter) const {
     if constexpr (F::format().has_groups()) {
       const int64_t entry = (4 * step + quarter) * p_.scales.entries_per_step / 4;
-      return
-          typename F::Dequantizer(ptx::load_global<uint32_t>(p_.scales.entries + entry * p_.scales.entry_pitch + row));
+      return typename F::Dequantizer(ptx::load_global<uint32_t>(entries() + entry * p_.scales.entry_pitch + row));
     } else {
       return typename F::Dequantizer{};
     }
   }
 
-  // A format with fixed groups needs to know the mma as a constant.
+  // A format with a fixed group size picks its scale by the mma's index, which must then be a constant: hence the
+  // unrolling.
   HOTGEMM_DEVICE void multiply_dequantized(const StepSlabs& step) {
     constexpr int kRowBytes = F::format().step().weight_row_bytes;
 #pragma unroll(F::format().scales.group != 0 ? 2 : 1)
@@ -129,9 +134,9 @@ class WarpMainloop {
 
   [[nodiscard]] HOTGEMM_DEVICE float block_scales(int tile, int fragment, int e, int step) const {
     const int token = lesser(corner_.token + 8 * fragment + lane_index() % 4 * 2 + e % 2, corner_.token_end - 1);
-    return ptx::load_global<float>(p_.scales.entries +
-                                   (weight_row(tile, e / 2) / kScaleBlock * p_.scales.entry_pitch + step)) *
-           ptx::load_global<float>(p_.scales.x + int64_t{step} * p_.scales.x_pitch + token);
+    return ptx::load_global<float>(entries() + (weight_row(tile, e / 2) / kScaleBlock * p_.scales.entry_pitch + step)) *
+           ptx::load_global<float>(p_.scales.x + int64_t{step} * p_.scales.x_pitch +
+                                   row_of_x<F>(p_.epilogue.source, token));
   }
 
   // One round for each order of product, the least significant first. Only fp32 has more than one.

@@ -97,7 +97,7 @@ struct Runs {
   }
 };
 
-// This may go ahead of the wait for the previous kernel.
+// Prefetches the norm's gain to L2, which is safe before the wait for the previous kernel.
 HOTGEMM_DEVICE void prefetch_gain(const RawX& raw, int threads) {
   if (!raw.normed()) return;
   for (int k = 32 * ptx::thread_index(); k < raw.k; k += 32 * threads) ptx::prefetch_l2(address_of(raw.gain, 0, 0, k));

@@ -20,10 +20,15 @@ constexpr int kPrepareMaxThreads = 512;
 struct PrepareParams {
   RawX raw;
   uint8_t* to;    // [batch][token] of `row_bytes`
-  float* scales;  // for each token, or as InnerScaleParams::x
+  float* scales;  // one scale a token, or [step][token] for fp8 in blocks
   int64_t row_bytes;
   Divisor tokens;  // in one matrix of the batch
   int all_tokens, scale_pitch;
+  bool early_trigger;
+  // Where each expert has an order of its own, every slot is prepared for itself. Otherwise `experts` is null.
+  const int* experts;  // of the sorted slots
+  TokenSource source;
+  int64_t expert_words;  // from one order to the next
 };
 
 constexpr int kRelayoutThreads = 256;

@@ -6,12 +6,17 @@
 
 namespace hotgemm {
 
-// One thread's part of one token. It holds a lap of the row in registers, and reads the rest of a long row twice.
+// One thread's part of one token. It keeps one pass of the block over the row in registers, and reads the rest of a
+// longer row twice.
 template <XQuantization kTo, class T>
 class TokenPreparer {
  public:
   HOTGEMM_DEVICE TokenPreparer(const PrepareParams& p, int index)
-      : p_(p), index_(index), token_(p.tokens.divide(index)) {}
+      : p_(p), raw_(p.raw), index_(index), token_(p.tokens.divide(index)) {
+    if (!std::is_void_v<T> || p.experts == nullptr) return;
+    token_.remainder = row_of_x(p.source, index);
+    raw_.order += ptx::load_global<int>(p.experts + index) * p.expert_words;
+  }
 
   HOTGEMM_DEVICE void run() {
     const int laps = ceil_div(padded_k(), 8 * kRuns * ptx::block_threads());
@@ -40,8 +45,7 @@ class TokenPreparer {
   }
 
   HOTGEMM_DEVICE void read(int lap, TokenStatistics& seen) {
-    runs_.read(p_.raw, p_.raw.normed(), token_.quotient, token_.remainder, column(lap, 0), 8 * ptx::block_threads(),
-               seen);
+    runs_.read(raw_, raw_.normed(), token_.quotient, token_.remainder, column(lap, 0), 8 * ptx::block_threads(), seen);
   }
 
   // Stores the scale of the block that this run is in, and returns the factor that goes with it.
@@ -70,17 +74,19 @@ class TokenPreparer {
   }
 
   const PrepareParams& p_;
+  RawX raw_;
   const int index_;
-  const Divisor::Result token_;  // its matrix in the batch, and its row there
+  Divisor::Result token_;  // its matrix in the batch, and its row there
   float norm_ = 1;
   Runs<T, kRuns> runs_ = {};
 };
 
 template <XQuantization kTo, class T>
 __global__ void __launch_bounds__(kPrepareMaxThreads, 2) prepare(const __grid_constant__ PrepareParams p) {
-  ptx::let_next_grid_start();
+  if (p.early_trigger) ptx::let_next_grid_start();
   prefetch_gain(p.raw, ptx::block_threads());
   ptx::wait_for_previous_grid();
+  ptx::let_next_grid_start();
 #pragma unroll 1
   for (int index = ptx::block_index(); index < p.all_tokens; index += ptx::grid_blocks()) {
     TokenPreparer<kTo, T>(p, index).run();

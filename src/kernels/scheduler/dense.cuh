@@ -12,6 +12,13 @@ class DenseScheduler : public ClusterPlace<kCan> {
 
   [[nodiscard]] HOTGEMM_DEVICE Tile first() const { return at(this->first_unit()); }
 
+  // The same in fewer registers, where one tile of kRows holds all tokens and a unit is one tile.
+  template <int kRows>
+  [[nodiscard]] HOTGEMM_DEVICE Tile first() const {
+    const auto [batch, along] = this->p_.raster.per_batch.divide(this->first_unit());
+    return {batch, along * kRows, 0, this->p_.raster.tokens};
+  }
+
   template <class F>
   HOTGEMM_DEVICE void for_each(F f) const {
     if constexpr ((kCan & kPersistent) == 0) {
@@ -28,10 +35,7 @@ class DenseScheduler : public ClusterPlace<kCan> {
   }
 
  private:
-  [[nodiscard]] HOTGEMM_DEVICE Tile at(int unit) const {
-    const Raster& raster = this->p_.raster;
-    return (kCan & kOneTileOfTokens) != 0 ? raster.along_rows(unit) : raster.at(unit, member_);
-  }
+  [[nodiscard]] HOTGEMM_DEVICE Tile at(int unit) const { return this->p_.raster.at(unit, member_); }
 
   const Member member_ = this->multicast().member;
 };

@@ -1,7 +1,7 @@
 // What every tile scheduler offers a block:
 //   slice(), steps()   its share of each tile's K
 //   multicast()        the blocks that fill each other's rings
-//   for_each(f)        calls f(tile, whether it is the block's last) for each of its tiles, which may be none
+//   for_each(f)        calls f(tile, whether it is known to be the last) for each of its tiles, which may be none
 // Every warp walks the same tiles for itself, so producers can run ahead of consumers.
 #pragma once
 
@@ -12,15 +12,15 @@
 namespace hotgemm {
 
 // What a kernel can do with its tiles. The scheduler leaves out the arithmetic for the rest.
-enum Scheduling : uint8_t { kPersistent = 1, kSplitK = 2, kMulticast = 4, kOneTileOfTokens = 8 };
+enum Scheduling : uint8_t { kPersistent = 1, kSplitK = 2, kMulticast = 4 };
 
-// `count` ranks of the cluster, `stride` apart.
+// The blocks that multicast to each other: `count` ranks of the cluster, `stride` apart.
 struct MulticastGroup {
   int count, first_rank, stride;
   Member member;  // which of them this block is
 };
 
-// Never empty.
+// The steps of K that a block multiplies. There is always at least one.
 struct StepRange {
   int begin, end;
 };

@@ -9,7 +9,7 @@
 
 #include "kernels/epilogue/generic.cuh"
 #include "kernels/pipeline/warp_mainloop.cuh"
-#include "kernels/scheduler/dense.cuh"
+#include "kernels/scheduler/grouped.cuh"
 
 namespace hotgemm {
 
@@ -30,12 +30,12 @@ __device__ __noinline__ void gather(SharedAddress to, const uint8_t* from, int64
 template <class F, int kRows, int kSlabs, int kRowBytes, int kThreads>
 class Copier {
  public:
-  HOTGEMM_DEVICE Copier(const Operand& operand, const Rows& rows, int batch, int first_row)
-      : operand_(operand), rows_left_(rows.count - first_row - row()) {
+  // start_of(i) is where the tile's i-th row starts, of which `rows` exist.
+  template <class StartOf>
+  HOTGEMM_DEVICE Copier(const Operand& operand, int rows, StartOf start_of)
+      : operand_(operand), rows_left_(rows - row()) {
 #pragma unroll
-    for (int lap = 0; lap < kLaps; ++lap) {
-      from_[lap] = kept(operand.row(batch, rows.in_weight(first_row + lap * kLapRows + row())) + byte());
-    }
+    for (int lap = 0; lap < kLaps; ++lap) from_[lap] = kept(start_of(lap * kLapRows + row()) + byte());
   }
 
   // kRegular is the caller's promise that the operand is regular, which leaves out the code for any other.
@@ -64,7 +64,8 @@ class Copier {
  private:
   static constexpr int kLapRows = kThreads * 16 / kRowBytes;
   static constexpr int kLaps = kRows / kLapRows;
-  // This is so for a narrow tile's x. With few tokens, every block would ask L2 for the same line sixteen times over.
+  // A narrow tile's x skips the tokens that don't exist. Otherwise every block would ask L2 for the last one sixteen
+  // times.
   static constexpr bool kSkipsSpareRows = kRows <= 16;
 
   static HOTGEMM_DEVICE int row() { return ptx::thread_index() % kThreads * 16 / kRowBytes; }
@@ -110,13 +111,16 @@ __global__ void __launch_bounds__(portable_shape(F::format(), kRows, kTokens).th
   ptx::wait_for_previous_grid();
   ptx::let_next_grid_start();
 
-  DenseScheduler<kPersistent>(p.scheduler).for_each([&](const Tile& tile, bool /*last*/) {
+  SchedulerFor<F, kPersistent, kTokens>(p.scheduler).for_each([&](const Tile& tile, bool /*last*/) {
     WarpMainloop<F, kWarpRows, kWarpTokens> mainloop(p, tile.shifted(row, token));
 
     const Copier<F, kRows, kStep.weight_slabs, kStep.weight_row_bytes, kPartitionThreads> weight(
-        p.weight, p.epilogue.rows, tile.batch, tile.row);
-    const Copier<F, kTokens, kStep.x_slabs, kSlabRowBytes, kPartitionThreads> x(p.x, {tile.token_end, false, 0},
-                                                                                tile.batch, tile.token);
+        p.weight, p.epilogue.rows.count - tile.row,
+        [&](int i) { return p.weight.row(tile.batch, p.epilogue.rows.in_weight(tile.row + i)); });
+    const Copier<F, kTokens, kStep.x_slabs, kSlabRowBytes, kPartitionThreads> x(
+        p.x, tile.token_end - tile.token, [&](int i) {
+          return p.x.row(tile.batch, row_of_x<F>(p.epilogue.source, lesser(tile.token + i, tile.token_end - 1)));
+        });
 
     const auto multiply_all = [&](auto regular) {
       constexpr int kAhead = (kShape.stages - 1) * kShape.k_partitions;
@@ -131,7 +135,7 @@ __global__ void __launch_bounds__(portable_shape(F::format(), kRows, kTokens).th
           x.template copy<regular.value>(filling + kXOffset, step + kAhead);
         }
         ptx::copy_commit();
-        // The slot that is next to be filled is the one whose turn it is.
+        // The slot that the next lap refills holds the oldest step, which is the one to multiply now.
         filling = filling == last_slot ? first_slot : filling + kShape.k_partitions * kShape.step_bytes;
         if (step >= 0 && step < steps) {
           mainloop.multiply({filling + row * kStep.weight_row_bytes, filling + kXOffset + token * kSlabRowBytes,

@@ -18,7 +18,7 @@
 
 namespace hotgemm {
 
-// A lane's way along kRows rows of an operand, and the last kDepth chunks that it has read of them.
+// A lane's pointers into kRows rows of an operand, and the last kDepth chunks that it has read.
 template <int kRows, int kDepth>
 struct Reader {
   const uint8_t* rows[kRows / 8];
@@ -49,8 +49,8 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
 
   const int warp = warp_index();
   const int warps = ptx::block_threads() / kWarpThreads;
-  const DenseScheduler<kSplitK | kOneTileOfTokens> scheduler(p.scheduler);
-  const Tile tile = scheduler.first();
+  const DenseScheduler<kSplitK> scheduler(p.scheduler);
+  const Tile tile = scheduler.first<kRows>();
   const int batch = tile.batch, slice = scheduler.slice();
   const auto row_bytes = static_cast<uint32_t>(p.weight.row_bytes);
   const uint32_t stride = p.scheduler.split.value() * warps * 128;
@@ -89,7 +89,8 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
   }
 
   ptx::wait_for_previous_grid();
-  ptx::let_next_grid_start();  // any sooner, and several products would wait on an SM, in the way of this one
+  // An earlier trigger would leave several products waiting on an SM, in the way of this one.
+  ptx::let_next_grid_start();
 #pragma unroll
   for (int slot = 0; slot < kDepth; ++slot) read_x(slot, offset + slot * stride);
   if (warp == 0 && p.epilogue.bias.data != nullptr) {

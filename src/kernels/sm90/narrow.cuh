@@ -11,12 +11,19 @@
 //     Warpgroups and blocks divide rows and K as in swapped.cuh.
 #pragma once
 
+#include "kernels/pipeline/gather.cuh"
 #include "kernels/pipeline/narrow_steps.cuh"
 #include "kernels/prologue/fused.cuh"
-#include "kernels/scheduler/dense.cuh"
 #include "kernels/sm90/swapped_block.cuh"
 
 namespace hotgemm {
+
+// For the gathering producer.
+struct NarrowX {
+  static constexpr int kRuns = 1, kRunBytes = kNarrowTokenBytes;
+
+  static HOTGEMM_DEVICE int offset(int token, int /*run*/, int byte) { return narrow_x_offset(token, byte); }
+};
 
 // x goes by cp.async, from a whole warp. An SM's TMA works through one queue, where these few bytes, which everything
 // waits for, would stand behind all the weights that this kernel and the next have asked for.
@@ -53,29 +60,29 @@ HOTGEMM_DEVICE void copy_narrow_x(const SwappedParams& p, Ring ring, const Tile&
 
 // The compiler spends all the registers that the launch bounds leave it.
 template <class F, int kTokens>
-__global__ void __launch_bounds__(512 / narrow_registers(kTokens) * kWarpgroupThreads, 1)
+__global__ void __launch_bounds__(512 / narrow_registers(kTokens, kIsStacked<F>) * kWarpgroupThreads, 1)
     narrow(const __grid_constant__ SwappedParams p) {
   constexpr Geometry kStep = narrow_step(F::format());
-  const SwappedBlock<F, kTokens, DenseScheduler<kSplitK>> block(p);
+  constexpr bool kCanFuse = can_fuse_prologue(kTokens) && !kIsStacked<F>;
+  const SwappedBlock<F, kTokens, kSplitK> block(p);
   const auto& scheduler = block.scheduler;
   const int producer = block.producer();
-  const bool fused = can_fuse_prologue(kTokens) && p.mainloop.fused_prologue;
+  const bool fused = kCanFuse && p.mainloop.fused_prologue;
   if (producer >= 0 && producer != kXOperand && ptx::elect_one()) prefetch_maps(p, producer);
-  if (producer < 0) block.template prefetch_first_steps<kStep.weight_bytes()>();
+  if constexpr (!kIsStacked<F>) {
+    if (producer < 0) block.template prefetch_first_steps<kStep.weight_bytes()>();
+  }
   // These blocks are small enough for several products to wait on an SM, in the way of the one that can run. So the
   // next kernel never starts early.
-  block.set_up(producer_warps(F::format()) - 1 + (fused ? 0 : kWarpThreads), false);
+  block.set_up(gathering_arrivals(F::format(), fused ? 0 : 1), false);
 
   if (producer >= 0) {
-    Ring ring = block.ring;
-    if (producer == kXOperand) {
-      if (!fused) copy_narrow_x<kTokens>(p, ring, scheduler.first(), scheduler.steps());
-    } else if (ptx::elect_one()) {
-      if (producer == kWeightOperand) {
-        produce<kStep.weight_slabs, true>(kWeightOperand, p, ring, scheduler);
-      } else if constexpr (F::format().has_groups()) {
-        produce<1, true>(kScaleOperand, p, ring, scheduler);
-      }
+    if (producer != kXOperand) {
+      if (ptx::elect_one()) produce_weight<F, kStep.weight_slabs>(producer, p, block.ring, scheduler);
+    } else if constexpr (kIsStacked<F>) {
+      GatheringProducer<F, NarrowX, kTokens>(p, 0).run(block.ring, scheduler);
+    } else if (!fused) {
+      copy_narrow_x<kTokens>(p, block.ring, scheduler.first(), scheduler.steps());
     }
     return block.end_producer();
   }
@@ -85,7 +92,7 @@ __global__ void __launch_bounds__(512 / narrow_registers(kTokens) * kWarpgroupTh
   if (fused) prefetch_gain(p.raw, block.consumer_threads());
   block.wait_for_inputs();
   block.template consume<false>(mainloop, [&](const auto& scales) {
-    if constexpr (can_fuse_prologue(kTokens)) {
+    if constexpr (kCanFuse) {
       if (fused) return fused_prologue<F>(p, scheduler.steps(), block.consumer_threads());
     }
     scales.fetch();

@@ -7,9 +7,13 @@ namespace hotgemm {
 
 HOTGEMM_CONSTEXPR bool can_fuse_prologue(int tokens) { return tokens == 8; }
 
-// Few enough that blocks of two products fit on an SM together.
-HOTGEMM_CONSTEXPR int narrow_registers(int tokens) { return tokens <= 16 ? 48 + 2 * tokens : 128; }
-HOTGEMM_CONSTEXPR int narrow_max_warpgroups(int tokens) { return lesser(512 / narrow_registers(tokens) - 1, 4); }
+// The registers of a thread are few enough that blocks of two products fit on an SM together.
+HOTGEMM_CONSTEXPR int narrow_registers(int tokens, bool grouped) {
+  return tokens <= 16 ? 48 + 2 * tokens + (grouped ? 8 : 0) : 128;
+}
+HOTGEMM_CONSTEXPR int narrow_max_warpgroups(int tokens, bool grouped) {
+  return lesser(512 / narrow_registers(tokens, grouped) - 1, 4);
+}
 
 // A narrow tile's step is twice its format's, so that it takes whole 128-byte lines of the weight.
 HOTGEMM_CONSTEXPR Geometry narrow_step(const Format& format) {

@@ -10,27 +10,36 @@
 //                       which warpgroup takes each step                         kTokens
 #pragma once
 
+#include "kernels/pipeline/gather.cuh"
 #include "kernels/pipeline/wgmma_steps.cuh"
-#include "kernels/scheduler/dense.cuh"
 #include "kernels/sm90/swapped_block.cuh"
 
 namespace hotgemm {
 
-HOTGEMM_CONSTEXPR int swapped_max_threads(const Format& format, int tokens) {
-  return swapped_max_warpgroups(format, tokens) * kWarpgroupThreads + producer_warps(format) * kWarpThreads;
+HOTGEMM_CONSTEXPR int swapped_max_threads(const Format& format, int tokens, bool grouped) {
+  return swapped_max_warpgroups(format, tokens, grouped) * kWarpgroupThreads + producer_warps(format) * kWarpThreads;
 }
 
 template <class F, int kTokens>
-__global__ void __launch_bounds__(swapped_max_threads(F::format(), kTokens), 1)
+__global__ void __launch_bounds__(swapped_max_threads(F::format(), kTokens, kIsStacked<F>), 1)
     swapped(const __grid_constant__ SwappedParams p) {
-  const SwappedBlock<F, kTokens, DenseScheduler<kSplitK | kMulticast>> block(p);
+  const SwappedBlock<F, kTokens, kSplitK | kMulticast> block(p);
   const int producer = block.producer();
-  if (producer >= 0 && ptx::elect_one()) prefetch_maps(p, producer);
-  if (producer < 0) block.template prefetch_first_steps<F::format().step().weight_bytes()>();
-  block.set_up(producer_warps(F::format()), p.mainloop.early_trigger);
+  if (uses_tma<F>(producer) && ptx::elect_one()) prefetch_maps(p, producer);
+  if constexpr (!kIsStacked<F>) {
+    if (producer < 0) block.template prefetch_first_steps<F::format().step().weight_bytes()>();
+  }
+  block.set_up(kIsStacked<F> ? gathering_arrivals(F::format(), 1) : producer_warps(F::format()),
+               p.mainloop.trigger == Trigger::kBeforeWait);
 
   if (producer >= 0) {
-    if (ptx::elect_one()) run_tma_producer<F>(producer, p, block.ring, block.scheduler);
+    if constexpr (!kIsStacked<F>) {
+      if (ptx::elect_one()) run_tma_producer<F>(producer, p, block.ring, block.scheduler);
+    } else if (producer == kXOperand) {
+      GatheringProducer<F, SlabsOfX<F, kTokens>, kTokens>(p, 0).run(block.ring, block.scheduler);
+    } else if (ptx::elect_one()) {
+      produce_weight<F, F::format().step().weight_slabs>(producer, p, block.ring, block.scheduler);
+    }
     return block.end_producer();
   }
 

@@ -1,7 +1,7 @@
 // The frame of the swapped and narrow kernels: who does what in a block, and how its partial sums become results.
 //
 // Each group of 64 rows has `epilogue_warpgroups` consumer warpgroups. The first `k_partitions` of them take turns at
-// the steps, and all of them share the epilogue, which one warp to a scheduler would crawl through. The producer warps
+// the steps, and all of them share the epilogue, which is bound by latency otherwise. The producer warps
 // come last.
 #pragma once
 
@@ -9,6 +9,7 @@
 #include "kernels/epilogue/header_scales.cuh"
 #include "kernels/pipeline/mainloop.cuh"
 #include "kernels/pipeline/split_k.cuh"
+#include "kernels/scheduler/grouped.cuh"
 #include "kernels/sm90/swapped.h"
 
 namespace hotgemm {
@@ -23,7 +24,7 @@ HOTGEMM_DEVICE auto ahead(Function f) {
   }
 }
 
-template <class F, int kTokens, class Scheduler>
+template <class F, int kTokens, int kCan>
 class SwappedBlock {
  public:
   HOTGEMM_DEVICE explicit SwappedBlock(const SwappedParams& p)
@@ -42,7 +43,7 @@ class SwappedBlock {
   [[nodiscard]] HOTGEMM_DEVICE int producer() const { return warp_ - consumer_warps_; }
   [[nodiscard]] HOTGEMM_DEVICE int consumer_threads() const { return consumer_warps_ * kWarpThreads; }
 
-  // The producer's first request has to wait for the ring and for a tensor map. So the consumers send for the weight's
+  // The producer's first request has to wait for the ring and for a tensor map. So the consumers prefetch the weight's
   // first steps meanwhile. Any more than these would stand in the way of the ring's own loads.
   template <int kStepBytes>
   HOTGEMM_DEVICE void prefetch_first_steps() const {
@@ -63,7 +64,8 @@ class SwappedBlock {
     ring.initialize(arrivals, mainloop_warps * scheduler.multicast().count);
     sync_multicast_group(scheduler.multicast(), [] { ptx::sync_block(); });
     if (early_trigger) ptx::let_next_grid_start();
-    // Sums may be sent once all have arrived here. Where they go into the ring, blocks arrive when they have left it.
+    // No block may send partial sums until all have arrived at the cluster barrier. If the reduction reuses the ring,
+    // they arrive after the mainloop instead.
     if (reduction_.is_split() && !reduction_reuses_ring()) ptx::cluster_arrive();
   }
 
@@ -77,12 +79,11 @@ class SwappedBlock {
   }
 
   HOTGEMM_DEVICE void wait_for_inputs() const {
-    if constexpr (F::format().scales.per_row) {
+    if constexpr (F::format().scales.per_row && !kIsStacked<F>) {
       const int first = scheduler.first().row + row();
       ptx::prefetch_l2(p_.epilogue.row_scales + p_.epilogue.rows.in_weight(first + 2 * lane_index()));
     }
-    ptx::wait_for_previous_grid();
-    ptx::let_next_grid_start();
+    wait_and_trigger<F>(p_.mainloop);
   }
 
   // All consumers call it. before_mainloop(scales) must see to it that the tile's token scales are in the header.
@@ -98,8 +99,8 @@ class SwappedBlock {
       const HeaderScales<F, kTokens> scales{p_.epilogue, tile};
       before_mainloop(scales);
       const auto slot = ahead<kLooksAhead>([&] { return reduction_.slot(row() + warp_ % 4 * 16, rank); });
-      const auto route = ahead<kLooksAhead>(
-          [&] { return epilogue.route(reduction_.share_of(group, rank, p_.epilogue_warpgroups, tile.token)); });
+      const auto cursor = ahead<kLooksAhead>(
+          [&] { return epilogue.cursor(reduction_.share_of(group, rank, p_.epilogue_warpgroups, tile.token)); });
       const auto threads = ahead<kLooksAhead>([&] { return consumer_threads(); });
 
       if (rank < p_.k_partitions) {
@@ -114,14 +115,15 @@ class SwappedBlock {
       } else if (reduction_.is_split()) {
         wait_for_cluster();
       }
-      const Route lane_route = route();
+      const Cursor lane_cursor = cursor();
       ptx::sync_threads(kConsumersBarrier, threads());
       reduction_.wait();
-      epilogue.finish(lane_route, scales);
+      epilogue.finish(lane_cursor, scales);
+      if (kIsStacked<F>) ptx::sync_threads(kConsumersBarrier, threads());  // the next tile has the same buffer
     });
   }
 
-  const Scheduler scheduler;
+  const SchedulerFor<F, kCan, kTokens> scheduler;
   const Ring ring;
 
  private:

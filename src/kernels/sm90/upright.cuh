@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kPersistentThreads, 1) upright(const __grid_co
   constexpr int kPieces = upright_pieces(kRows, kTokens);
   using Loop = UprightMainloop<F, kMRepeat, kRows>;
 
-  run_persistent_block<F>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) {
+  run_persistent_block<F, kTokens>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) {
     Loop mainloop({p.mainloop, p.epilogue.rows, warpgroup * kGroupRows, kRows}, scheduler.multicast());
     const int warp = warp_index();
     scheduler.for_each([&](const Tile& tile, bool last) {

@@ -51,7 +51,7 @@ HOTGEMM_DEVICE void run_with_tma_epilogue(const PersistentParams& p, Mainloop& m
   constexpr bool kDefersStores = can_hold_a_tile(F::format(), kMRepeat * kRepeatRows, kTokens);
   constexpr int kStepsPerRound = 4;
   TmaEpilogue<F, kMRepeat, kTokens> epilogue(p, staging, kFirstWarpgroupBarrier + warpgroup);
-  scheduler.for_each([&](const Tile& tile, bool /*last*/) {
+  scheduler.for_each([&](const Tile& tile, bool /*last*/) HOTGEMM_INLINE {
     const Tile corner = tile.shifted(warpgroup * kGroupRows);
     if (!kDefersStores) epilogue.send_all();
     mainloop.run(ring, tile, scheduler.steps(), 1, [&](int step) {
@@ -70,7 +70,7 @@ template <class F, int kRows, int kTokens>
 __global__ void __launch_bounds__(kPersistentThreads, 1) wide(const __grid_constant__ PersistentParams p) {
   constexpr int kMRepeat = kRows / kRepeatRows;
 
-  run_persistent_block<F>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) {
+  run_persistent_block<F, kTokens>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) HOTGEMM_INLINE {
     const int row = warpgroup * kGroupRows;
     const SharedAddress staging = staging_base(p.mainloop) + warpgroup * staging_bytes(F::format(), kRows, kTokens);
     WgmmaMainloop<F, kMRepeat, kTokens> mainloop({p.mainloop, p.epilogue.rows, row, kRows}, scheduler.multicast());
@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(kPersistentThreads, 1) wide(const __grid_const
       }
     }
     scheduler.for_each([&](const Tile& tile, bool /*last*/) {
-      mainloop.run(ring, tile, scheduler.steps(), 1, [](int) {});
+      // Taking the tile for a full one leaves out the loops for other widths.
+      mainloop.run(ring, {tile.batch, tile.row, 0, kTokens}, scheduler.steps(), 1, [](int) {});
       finish_through_patches<F, kMRepeat, kTokens>(p.epilogue, mainloop, tile.shifted(row), staging,
                                                    kFirstWarpgroupBarrier + warpgroup);
     });

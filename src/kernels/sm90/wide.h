@@ -5,8 +5,8 @@
 
 namespace hotgemm {
 
-// Each consumer warpgroup's room for results: 16 KB, or down to half of that where it buys the ring a stage. Block
-// scales would otherwise cost their largest tile one.
+// Each consumer warpgroup's room for results: 16 KB, or down to half of that where it buys the ring a stage. With
+// block scales it is 14 KB, since 16 would cost the largest tile a stage.
 HOTGEMM_CONSTEXPR int staging_bytes(const Format& format, int rows, int tokens) {
   if (!format.is_16_bit()) return (format.has_blocks() ? 7 : 8) * kPatchBytes;
   constexpr int kLeast = 4 * kPatchBytes;

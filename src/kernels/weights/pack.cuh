@@ -7,11 +7,14 @@
 
 namespace hotgemm {
 
+// Calls body(an expert's parameters, index) for `count` indices of each expert.
 template <class Body>
-HOTGEMM_DEVICE void for_each_index(int64_t count, Body body) {
-  const int64_t threads = int64_t{ptx::grid_blocks()} * kWeightThreads;
+HOTGEMM_DEVICE void for_each_index(const PackParams& p, int64_t count, Body body) {
+  const int64_t threads = int64_t{ptx::grid_blocks()} * kWeightThreads, all = matrices_of(p.weight) * count;
 #pragma unroll 1
-  for (int64_t i = int64_t{ptx::block_index()} * kWeightThreads + ptx::thread_index(); i < count; i += threads) body(i);
+  for (int64_t i = int64_t{ptx::block_index()} * kWeightThreads + ptx::thread_index(); i < all; i += threads) {
+    body(p.of_expert(i / count), i % count);
+  }
 }
 
 // Sixteen bytes of a row's codes, and where they lie in both forms.
@@ -80,7 +83,7 @@ class Word {
     const int64_t offset = p.weight.n * p.packed.row_bytes + 4 * index;
     packed_ = p.buffer + offset;
     if (offset >= p.packed.order_offset) {
-      column_ = (offset - p.packed.order_offset) / 4;
+      if (offset < p.packed.bytes) column_ = (offset - p.packed.order_offset) / 4;
     } else if (offset >= p.packed.row_scales_offset) {
       if (const int64_t row = (offset - p.packed.row_scales_offset) / 4; row < p.weight.n) scale_ = row;
     } else if (offset >= p.packed.entries_offset) {
@@ -128,8 +131,9 @@ template <class F, bool kToPacked>
 __global__ void __launch_bounds__(kWeightThreads) repack(const __grid_constant__ PackParams p) {
   const auto move = [](const auto& part) { kToPacked ? part.pack() : part.unpack(); };
   const int64_t code_bytes = p.weight.n * p.packed.row_bytes;
-  for_each_index(code_bytes / kPieceBytes, [&](int64_t i) { move(Piece<F>(p, i)); });
-  for_each_index((p.packed.bytes - code_bytes) / 4, [&](int64_t i) { move(Word<F>(p, i)); });
+  const int64_t bytes = p.packed.bytes_of_all(lesser<int64_t>(p.weight.experts, 1));
+  for_each_index(p, code_bytes / kPieceBytes, [&](const PackParams& expert, int64_t i) { move(Piece<F>(expert, i)); });
+  for_each_index(p, (bytes - code_bytes) / 4, [&](const PackParams& expert, int64_t i) { move(Word<F>(expert, i)); });
 }
 
 }  // namespace hotgemm

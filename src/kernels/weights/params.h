@@ -3,6 +3,7 @@
 
 #include "formats/packed_layout.h"
 #include "formats/plain_layout.h"
+#include "kernels/params.h"
 
 namespace hotgemm {
 
@@ -14,12 +15,22 @@ struct PackParams {
   PlainLayout plain;
   PackedLayout packed;
   uint8_t* buffer;
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR PackParams of_expert(int64_t expert) const {
+    return {expert_of(weight, plain, expert), plain, packed, buffer + expert * packed.expert_stride()};
+  }
 };
 
 struct QuantizeParams {
   hotgemm_plain_weight weight;
   PlainLayout plain;
   hotgemm_matrix from;
+
+  [[nodiscard]] HOTGEMM_CONSTEXPR QuantizeParams of_expert(int64_t expert) const {
+    hotgemm_matrix matrix = from;
+    matrix.data = static_cast<uint8_t*>(from.data) + expert * from.batch_stride * bytes_of(from.dtype);
+    return {expert_of(weight, plain, expert), plain, matrix};
+  }
 };
 
 }  // namespace hotgemm

@@ -10,8 +10,10 @@ template <class F>
 __global__ void __launch_bounds__(kWeightThreads) quantize(const __grid_constant__ QuantizeParams p) {
   constexpr int kWarps = kWeightThreads / kWarpThreads;
   const int64_t all_warps = int64_t{ptx::grid_blocks()} * kWarps;
-  for (int64_t i = int64_t{ptx::block_index()} * kWarps + warp_index(); i < p.plain.scales(); i += all_warps) {
-    F::Quantizer::quantize(WeightGroup(p, i));
+  const int64_t groups = p.plain.scales(), all_groups = matrices_of(p.weight) * groups;
+  for (int64_t i = int64_t{ptx::block_index()} * kWarps + warp_index(); i < all_groups; i += all_warps) {
+    const QuantizeParams expert = p.of_expert(i / groups);
+    F::Quantizer::quantize(WeightGroup(expert, i % groups));
   }
 }
 

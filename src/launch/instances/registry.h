@@ -11,7 +11,8 @@ namespace hotgemm {
 // kCatalog[kIndex] as a type.
 template <size_t kIndex>
 struct Entry {
-  using Format = std::tuple_element_t<kCatalog[kIndex].format - kFormats.data(), Formats>;
+  using Plain = std::tuple_element_t<kCatalog[kIndex].format - kFormats.data(), Formats>;
+  using Format = std::conditional_t<kCatalog[kIndex].grouped, Stacked<Plain>, Plain>;
   static constexpr int kRows = kCatalog[kIndex].rows;
   static constexpr int kTokens = kCatalog[kIndex].tokens;
   static constexpr int kDepth = kCatalog[kIndex].depth;
@@ -20,10 +21,15 @@ struct Entry {
 void register_kernel(size_t index, const driver::Kernel& kernel) noexcept;
 
 // Which of a family's kernels a file compiles.
-enum class Part : uint8_t { kAll, kDense, kQuantized };
+enum Part : uint8_t { kDense = 1, kQuantized = 2, kGrouped = 4, kUngrouped = kDense | kQuantized };
+
+constexpr Part part_of(const KernelInfo& kernel) {
+  if (kernel.grouped) return kGrouped;
+  return kernel.format->is_quantized() ? kQuantized : kDense;
+}
 
 // A static one of these registers instance(entry) for each entry in its part of its family.
-template <Family kFamily, Part kPart = Part::kAll>
+template <Family kFamily, Part kPart = kUngrouped>
 class Instances {
  public:
   template <class Instance>
@@ -40,8 +46,7 @@ class Instances {
   template <size_t kIndex, class Instance>
   static bool add_if_ours(Instance instance) {
     constexpr KernelInfo kKernel = kCatalog[kIndex];
-    constexpr bool kOurs = kKernel.family == kFamily &&
-                           (kPart == Part::kAll || (kPart == Part::kQuantized) == kKernel.format->is_quantized());
+    constexpr bool kOurs = kKernel.family == kFamily && (part_of(kKernel) & kPart) != 0;
     if constexpr (kOurs) register_kernel(kIndex, instance(Entry<kIndex>{}));
     return kOurs;
   }

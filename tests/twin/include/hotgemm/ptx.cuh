@@ -103,9 +103,11 @@ float widen(uint16_t bits) {
 SharedAddress shared_base();
 ClusterAddress in_block(SharedAddress address, int rank);
 void store_async(ClusterAddress to, float4 value, ClusterAddress barrier);
+int atomic_add_shared(SharedAddress to, int value);
 uint4 load_streaming(const void* from);
 inline void prefetch_l2(const void* /*address*/) {}
 void copy_async(SharedAddress to, const void* from, int bytes);
+void copy_word_async(SharedAddress to, const void* from);
 void copy_arrive(SharedAddress barrier);
 void copy_commit();
 uint32_t transpose_matrix(uint32_t pair);
@@ -125,6 +127,10 @@ T load_global(const void* from) {
   T value;
   twin::load_global(&value, from, sizeof(T), alignof(T));
   return value;
+}
+template <class T>
+T load_coherent(const void* from) {
+  return load_global<T>(from);
 }
 template <class T>
 void store_global(void* to, T value) {
@@ -157,7 +163,9 @@ int block_index();
 int grid_blocks();
 int warp_uniform(int value);
 float shuffle(float value, int lane);
+int shuffle_int(int value, int lane);
 float shuffle_xor(float value, int lane_mask);
+uint32_t warp_max(uint32_t value);
 bool elect_one();
 void sync_warp();
 void sync_block();

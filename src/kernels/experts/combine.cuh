@@ -1,0 +1,93 @@
+// Adds up each token's slots, in their order, and the residual. A warp takes 256 columns of one token.
+#pragma once
+
+#include <hotgemm/tile/slab.cuh>
+
+#include "kernels/element.cuh"
+#include "kernels/experts/params.h"
+
+namespace hotgemm {
+
+// A lane's eight columns of a token. Lane j also knows the token's j-th slot.
+template <class T>
+class Combiner {
+ public:
+  // The routing is settled by now, so this may come before the wait for the previous kernel.
+  HOTGEMM_DEVICE Combiner(const CombineParams& p, int64_t chunk)
+      : p_(p),
+        token_(static_cast<int>(chunk / p.chunks_per_token)),
+        column_(static_cast<int>(chunk % p.chunks_per_token) * kCombineColumns + 8 * lane_index()) {
+    const int slot = lane_index();
+    if (slot >= p.top_k) return;
+    if (p.positions != nullptr) {
+      position_ = ptx::load_coherent<int>(p.positions + (token_ * p.top_k + slot));
+    } else if (load_expert(p.ids, 0, slot, p.experts) >= 0) {
+      position_ = slot;
+    }
+  }
+
+  HOTGEMM_DEVICE void run() {
+    const float weight = position_ >= 0 ? load_element(p_.weights, 0, token_, lane_index()) : 0;
+    const bool inside = column_ < p_.columns, adds = p_.residual.data != nullptr;
+    const uint4 residual = inside && adds && p_.regular ? ptx::load_global<uint4>(run_of(p_.residual)) : uint4{};
+#pragma unroll 1
+    for (int first = 0; first < p_.top_k; first += kBatch) {
+      uint4 results[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int position = ptx::shuffle_int(position_, first + i);
+        const uint8_t* from = p_.results + position * p_.result_bytes + int64_t{2} * column_;
+        results[i] = inside && position >= 0 ? ptx::load_global<uint4>(from) : uint4{};
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) add(results[i], ptx::shuffle(weight, first + i));
+    }
+    if (!inside) return;
+    if (p_.regular) {
+      add(residual, 1);
+      const auto pair = [&](int i) { return ptx::round_pair<T>(sums_[i], sums_[i + 1]); };
+      return ptx::store_global(run_of(p_.out), uint4{pair(0), pair(2), pair(4), pair(6)});
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (column_ + i >= p_.columns) break;
+      const float addend = adds ? load_element(p_.residual, 0, token_, column_ + i) : 0;
+      store_element(p_.out, token_, column_ + i, sums_[i] + addend);
+    }
+  }
+
+ private:
+  static constexpr int kBatch = 8;  // slots whose loads are in flight together
+
+  [[nodiscard]] HOTGEMM_DEVICE uint8_t* run_of(const Matrix& matrix) const {
+    return address_of(matrix, 0, token_, column_);
+  }
+
+  HOTGEMM_DEVICE void add(const uint4& run, float weight) {
+    const uint32_t words[4] = {run.x, run.y, run.z, run.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      sums_[i] = fmaf(ptx::widen<T>(static_cast<uint16_t>(words[i / 2] >> i % 2 * 16)), weight, sums_[i]);
+    }
+  }
+
+  const CombineParams& p_;
+  const int token_, column_;
+  int position_ = -1;
+  float sums_[8] = {};
+};
+
+template <class T>
+__global__ void __launch_bounds__(kCombineWarps* kWarpThreads) combine(const __grid_constant__ CombineParams p) {
+  if (p.early_trigger) ptx::let_next_grid_start();
+  const int64_t warps = int64_t{ptx::grid_blocks()} * kCombineWarps;
+#pragma unroll 1
+  for (int64_t chunk = int64_t{ptx::block_index()} * kCombineWarps + warp_index(); chunk < p.chunks; chunk += warps) {
+    Combiner<T> combiner(p, chunk);
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_start();
+    combiner.run();
+  }
+}
+
+}  // namespace hotgemm

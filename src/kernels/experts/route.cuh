@@ -1,0 +1,154 @@
+// Chooses each token's experts. A warp takes a token, and lane l has experts l, l + 32 and so on in its registers.
+#pragma once
+
+#include <cmath>
+#include <hotgemm/tile/slab.cuh>
+
+#include "kernels/element.cuh"
+#include "kernels/experts/params.h"
+
+namespace hotgemm {
+
+// A key orders as its value does, with NaN below all numbers. 0 is left for experts that are out of the running.
+HOTGEMM_DEVICE uint32_t key_of(float value) {
+  const uint32_t bits = ptx::bits_of(value + 0.0F);  // which makes the two zeros one
+  if ((bits & 0x7FFFFFFF) > 0x7F800000) return 1;
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+}
+
+HOTGEMM_DEVICE float value_of(uint32_t key) { return ptx::float_of(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key); }
+
+HOTGEMM_DEVICE float warp_sum(float value) {
+#pragma unroll
+  for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) value += ptx::shuffle_xor(value, distance);
+  return value;
+}
+
+// The keys of a warp's candidates, kPerLane to a lane.
+template <int kPerLane>
+struct Candidates {
+  struct Winner {
+    uint32_t key;
+    int index;
+  };
+
+  uint32_t keys[kPerLane];
+
+  // Takes out the best, and the lowest index in a tie.
+  HOTGEMM_DEVICE Winner take_best() {
+    Winner own{0, 0};
+#pragma unroll
+    for (int i = kPerLane - 1; i >= 0; --i) {
+      if (keys[i] >= own.key) own = {keys[i], i * kWarpThreads + lane_index()};
+    }
+    const uint32_t key = ptx::warp_max(own.key);
+    const auto index = static_cast<int>(~ptx::warp_max(own.key == key ? ~static_cast<uint32_t>(own.index) : 0));
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (index == i * kWarpThreads + lane_index()) keys[i] = 0;
+    }
+    return {key, index};
+  }
+};
+
+template <int kPerLane>
+class Router {
+ public:
+  HOTGEMM_DEVICE Router(const hotgemm_route_problem& p, int token) : p_(p), token_(token) {}
+
+  HOTGEMM_DEVICE void run() {
+    float biases[kPerLane];
+    for_each([&](int i, int expert) {
+      const bool exists = expert < p_.experts;
+      scores_[i] = exists ? load_element(p_.logits, 0, token_, expert) : -INFINITY;
+      biases[i] = exists && p_.bias.data != nullptr ? load_element(p_.bias, 0, 0, expert) : 0;
+    });
+    if (p_.score == HOTGEMM_SOFTMAX) {
+      softmax();
+    } else {
+      for_each([&](int i, int) { scores_[i] = 1 / (1 + expf(-scores_[i])); });
+    }
+    for_each([&](int i, int expert) { experts_.keys[i] = expert < p_.experts ? key_of(scores_[i] + biases[i]) : 0; });
+    if (p_.groups != 0) drop_weak_groups();
+    choose();
+  }
+
+ private:
+  template <class Function>
+  static HOTGEMM_DEVICE void for_each(Function f) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) f(i, i * kWarpThreads + lane_index());
+  }
+
+  HOTGEMM_DEVICE void softmax() {
+    uint32_t largest = 0;
+    for_each([&](int i, int) { largest = greater(largest, key_of(scores_[i])); });
+    const float shift = value_of(ptx::warp_max(largest));
+    float sum = 0;
+    for_each([&](int i, int) { sum += scores_[i] = expf(scores_[i] - shift); });
+    const float factor = 1 / warp_sum(sum);
+    for_each([&](int i, int) { scores_[i] *= factor; });
+  }
+
+  // Lane g stands for group g.
+  HOTGEMM_DEVICE void drop_weak_groups() {
+    const int size = static_cast<int>(p_.experts) / p_.groups;
+    Candidates<1> groups{};
+#pragma unroll 1
+    for (int group = 0; group < p_.groups; ++group) {
+      Candidates<kPerLane> members;
+      for_each([&](int i, int expert) {
+        members.keys[i] = expert >= group * size && expert < (group + 1) * size ? experts_.keys[i] : 0;
+      });
+      const float best = value_of(members.take_best().key);
+      const float worth = size > 1 ? best + value_of(members.take_best().key) : best;
+      if (lane_index() == group) groups.keys[0] = key_of(worth);
+    }
+    uint32_t kept_groups = 0;
+#pragma unroll 1
+    for (int i = 0; i < p_.kept_groups; ++i) kept_groups |= 1U << groups.take_best().index;
+    for_each([&](int i, int expert) {
+      if (expert < p_.experts && (kept_groups >> expert / size & 1) == 0) experts_.keys[i] = 0;
+    });
+  }
+
+  // Lane j ends up with the j-th slot.
+  HOTGEMM_DEVICE void choose() {
+    int id = 0;
+#pragma unroll 1
+    for (int slot = 0; slot < p_.top_k; ++slot) {
+      const int winner = experts_.take_best().index;
+      if (lane_index() == slot) id = winner;
+    }
+    const bool has_slot = lane_index() < p_.top_k;
+    float weight = 0;
+    for_each([&](int i, int) {
+      const float score = ptx::shuffle(scores_[i], id % kWarpThreads);
+      if (has_slot && id / kWarpThreads == i) weight = score;
+    });
+    if (p_.renormalize != 0) weight /= warp_sum(weight) + 1e-20F;  // every sigmoid may have underflowed
+    if (!has_slot) return;
+    const Matrix& ids = p_.ids;
+    ptx::store_global(static_cast<int*>(ids.data) + token_ * ids.row_stride + lane_index() * ids.column_stride, id);
+    store_element(p_.weights, token_, lane_index(), weight * p_.scale);
+  }
+
+  const hotgemm_route_problem& p_;
+  const int token_;
+  float scores_[kPerLane] = {};
+  Candidates<kPerLane> experts_ = {};
+};
+
+template <int kPerLane>
+__global__ void __launch_bounds__(kRouteWarps* kWarpThreads) route(const __grid_constant__ RouteParams p) {
+  if (p.early_trigger) ptx::let_next_grid_start();
+  ptx::wait_for_previous_grid();
+  ptx::let_next_grid_start();
+  const int64_t warps = int64_t{ptx::grid_blocks()} * kRouteWarps;
+#pragma unroll 1
+  for (int64_t token = ptx::block_index() * kRouteWarps + warp_index(); token < p.problem.tokens; token += warps) {
+    Router<kPerLane>(p.problem, static_cast<int>(token)).run();
+  }
+}
+
+}  // namespace hotgemm

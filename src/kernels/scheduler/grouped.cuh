@@ -1,0 +1,70 @@
+// The scheduler of a grouped product, whose tiles only the device knows. The grid is sized for the most that there can
+// be, and clusters take them in turn, so some may get none.
+//
+//                 rows ->
+//     expert 2    0  2  4      a band of two tiles of tokens
+//                 1  3  5
+//     expert 7    6  7  8      experts without tokens have no tiles
+#pragma once
+
+#include "kernels/element.cuh"
+#include "kernels/scheduler/dense.cuh"
+
+namespace hotgemm {
+
+template <int kCan, int kTokens>
+class GroupedScheduler : public ClusterPlace<kCan & kSplitK> {
+ public:
+  using ClusterPlace<kCan & kSplitK>::ClusterPlace;
+
+  template <class F>
+  HOTGEMM_DEVICE void for_each(F f) const {
+    const Routing& routing = this->p_.routing;
+    const Raster& raster = this->p_.raster;
+    if (!routing.settled) ptx::wait_for_previous_grid();
+    int unit = this->first_unit();
+    TokenTile next = fetch(unit);
+#pragma unroll 1
+    do {
+      const TokenTile entry = next;
+      const int row_tile = raster.per_batch.divide(unit).remainder;
+      unit += this->clusters();
+      if (unit < raster.units) next = fetch(unit);  // a tile ahead, which hides the trip to L2
+      if (entry.band_tokens() != 0) {
+        f(tile_of(entry, row_tile), false);
+      } else if (routing.table != nullptr) {
+        break;
+      }
+    } while (unit < raster.units);
+  }
+
+ private:
+  [[nodiscard]] HOTGEMM_DEVICE TokenTile fetch(int unit) const {
+    const Routing& routing = this->p_.routing;
+    const int index = this->p_.raster.per_batch.divide(unit).quotient;
+    if (routing.table == nullptr) {
+      const int expert = load_expert(routing.ids, 0, index, routing.experts);
+      return expert >= 0 ? TokenTile::of(index, 1, 0, expert) : TokenTile{};
+    }
+    const auto bits = ptx::load_coherent<int2>(routing.table + index);
+    return {bits.x, bits.y};
+  }
+
+  // Within a band, the tokens vary fastest.
+  [[nodiscard]] HOTGEMM_DEVICE Tile tile_of(const TokenTile& entry, int row_tile) const {
+    const Raster& raster = this->p_.raster;
+    const int tokens = entry.band_tokens();
+    int token = entry.band_start;
+    if (tokens > kTokens) {
+      const uint32_t in_band = entry.place_in_band() * raster.row_units + row_tile, width = ceil_div(tokens, kTokens);
+      row_tile = static_cast<int>(in_band / width);
+      token += static_cast<int>(in_band % width) * kTokens;
+    }
+    return {entry.expert(), row_tile * raster.tile_rows, token, entry.band_start + tokens};
+  }
+};
+
+template <class F, int kCan, int kTokens>
+using SchedulerFor = std::conditional_t<kIsStacked<F>, GroupedScheduler<kCan, kTokens>, DenseScheduler<kCan>>;
+
+}  // namespace hotgemm
