@@ -8,8 +8,9 @@ if(NOT EXISTS "${torch_folder}/include/torch/csrc/stable/device.h")
 endif()
 
 # Everything that does not depend on the backend. The tests link it to the CPU twin too.
-add_library(hotgemm_torch_operators OBJECT linear.cpp matmul.cpp matrices.cpp product.cpp quantized.cpp tensors.cpp
-                                           weight.cpp)
+file(GLOB operator_sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER operator_sources EXCLUDE REGEX "/library\\.cpp$")
+add_library(hotgemm_torch_operators OBJECT ${operator_sources})
 target_compile_definitions(hotgemm_torch_operators PUBLIC TORCH_TARGET_VERSION=0x020a000000000000)
 target_include_directories(hotgemm_torch_operators PUBLIC . .. ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(hotgemm_torch_operators SYSTEM PUBLIC "${torch_folder}/include")

@@ -1,4 +1,4 @@
-// The activation and the norm, as every product takes them.
+// The norm, the addends and the activation, as every product takes them.
 #pragma once
 
 #include <hotgemm/hotgemm.h>
@@ -28,9 +28,15 @@ inline int64_t activated_columns(int32_t activation, const char* weight, int64_t
   return rows / 2;
 }
 
-inline void check_gain(const Tensor& gain, const Tensor& x) {
-  check_companion({"rms_norm's gain", gain}, {"x", x});
-  check_shape({"rms_norm's gain", gain}, {x.sizes().back()});
+inline void check_gain(const Tensor& gain, const Argument& x) {
+  check_companion({"rms_norm's gain", gain}, x);
+  check_shape("rms_norm's gain", gain.sizes(), {x.tensor.sizes().back()});
+}
+
+// A bias or a residual.
+inline void check_addend(const Argument& addend, Sizes shape, const Argument& x) {
+  check_companion(addend, x);
+  check_broadcasts(addend, shape);
 }
 
 }  // namespace hotgemm::binding

@@ -14,8 +14,10 @@ class Flags {
  public:
   explicit Flags(int64_t bits) : bits_(static_cast<uint64_t>(bits)) {}
 
-  [[nodiscard]] Dtype result_dtype(const Tensor& input) const {
-    return has(kFloatResult) ? Dtype::Float : input.scalar_type();
+  [[nodiscard]] Dtype result_dtype(Dtype input) const {
+    if (has(kFloatResult)) return Dtype::Float;
+    if (has(kHalfResult)) return Dtype::Half;
+    return has(kBfloatResult) ? Dtype::BFloat16 : input;
   }
 
   [[nodiscard]] hotgemm_options options() const {
@@ -31,7 +33,7 @@ class Flags {
 
  private:
   static constexpr uint64_t kPortable = 1, kBatchInvariant = 2, kConstantWeight = 4, kAllowTf32 = 8, kFloatResult = 16,
-                            kSafeLaunchOrder = 32;
+                            kSafeLaunchOrder = 32, kHalfResult = 64, kBfloatResult = 128;
   static constexpr unsigned kSmLimitShift = 8;
 
   [[nodiscard]] bool has(uint64_t bit) const { return (bits_ & bit) != 0; }

@@ -1,8 +1,8 @@
 // The operators' schemas, and their registration for CUDA tensors.
 #include <dlfcn.h>
 
+#include "launch.h"
 #include "operators.h"
-#include "product.h"
 
 namespace hotgemm::binding {
 
@@ -19,37 +19,28 @@ void* current_stream(Device device) {
   return stream;
 }
 
-namespace {
-
-// An operator that allocates its result, one that writes `out`, and one that gives the plan.
-void define_product(torch::stable::detail::StableLibrary& library, const std::string& name,
-                    const std::string& arguments) {
-  library.def((name + "(" + arguments + ") -> Tensor").c_str());
-  library.def((name + "_out(Tensor(a!) out, " + arguments + ") -> ()").c_str());
-  library.def(("explain_" + name + "(str card, Tensor? out, " + arguments + ") -> str").c_str());
-}
-
-}  // namespace
-
 STABLE_TORCH_LIBRARY(hotgemm, library) {
-  define_product(library, "linear", linear_arguments(Storage::kDense));
-  define_product(library, "quantized_linear", linear_arguments(Storage::kPacked));
+  for (const Forms& product : products()) product.define(library);
+  library.def(
+      "route(Tensor logits, int top_k, int flags, int score, bool renormalize, Tensor? bias, int groups, "
+      "int kept_groups, float scale) -> (Tensor, Tensor)");
   library.def("matmul(Tensor a, Tensor b, int flags, float alpha) -> Tensor");
   library.def("matmul_out(Tensor(a!) out, Tensor a, Tensor b, int flags, float alpha, float beta) -> ()");
 
   const std::string written_plain_form =
-      "int n, int k, int kind, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zero_points, Tensor(d!)? order";
+      "int n, int k, int kind, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? zero_points, Tensor(d!)? order, "
+      "Tensor(e!)? block_scales=None";
   library.def(("quantize(Tensor matrix, " + written_plain_form + ") -> ()").c_str());
   library.def(("unpack(Tensor packed, " + written_plain_form + ") -> ()").c_str());
   library.def(
-      "pack(int n, int k, int kind, Tensor codes, Tensor scales, Tensor? zero_points, Tensor? order) -> Tensor");
+      "pack(int n, int k, int kind, Tensor codes, Tensor? scales, Tensor? zero_points, Tensor? order, "
+      "Tensor? block_scales=None) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(hotgemm, CUDA, backend) { implement_products(backend); }
 
 STABLE_TORCH_LIBRARY_IMPL(hotgemm, CompositeExplicitAutograd, any_backend) {
-  any_backend.impl("explain_linear", boxed<Linear<Storage::kDense>::explaining>);
-  any_backend.impl("explain_quantized_linear", boxed<Linear<Storage::kPacked>::explaining>);
+  for (const Forms& product : products()) product.implement_explain(any_backend);
 }
 
 }  // namespace hotgemm::binding

@@ -17,9 +17,10 @@ Matrices right(const Tensor& b) { return Matrices::of(b, true, b.dim() > 1); }
 
 // Checks the operands and gives the result's shape.
 std::vector<int64_t> check(const Tensor& a, const Tensor& b) {
-  check_same_device({"b", b}, {"a", a});
-  check_has_kernel({"a", a});
-  check_same_dtype({"b", b}, {"a", a});
+  const Argument of_a{"a", a}, of_b{"b", b};
+  check_same_device(of_b, of_a);
+  check_has_kernel(of_a);
+  check_same_dtype(of_b, of_a);
   if (a.dim() == 0 || b.dim() == 0) refuse_shapes("a and b must each have at least one dimension", a, b);
   const Matrices first = left(a), second = right(b);
   if (first.columns != second.rows) refuse_shapes("a must have as many columns as b has rows", a, b);
@@ -45,16 +46,16 @@ void multiply(const Tensor& out, const Tensor& a, const Tensor& b, Flags flags, 
   // The rows of a then play the weight's part, so that their number may change their bits.
   const bool is_one_column = a.dim() == 2 && b.dim() <= 2 && result.columns == 1;
   if (is_one_column && flags.options().batch_invariant == 0) {
-    Product({right(b).transposed(), left(a), result.transposed(), std::nullopt}, epilogue, flags).run();
+    Product({right(b).transposed(), left(a), result.transposed()}, epilogue, flags).run();
   } else {
-    Product({left(a), right(b).transposed(), result, std::nullopt}, epilogue, flags).run();
+    Product({left(a), right(b).transposed(), result}, epilogue, flags).run();
   }
 }
 
 }  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b, int64_t flags, double alpha) {
-  Tensor out = allocate(check(a, b), Flags(flags).result_dtype(a), a.device());
+  Tensor out = allocate(check(a, b), Flags(flags).result_dtype(a.scalar_type()), a.device());
   multiply(out, a, b, Flags(flags), alpha, 0);
   return out;
 }

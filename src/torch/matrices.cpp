@@ -7,8 +7,22 @@ namespace hotgemm::binding {
 namespace {
 
 hotgemm_dtype c_dtype(Dtype dtype) {
-  if (dtype == Dtype::Half) return HOTGEMM_F16;
-  return dtype == Dtype::BFloat16 ? HOTGEMM_BF16 : HOTGEMM_F32;
+  switch (dtype) {
+    case Dtype::Half:
+      return HOTGEMM_F16;
+    case Dtype::BFloat16:
+      return HOTGEMM_BF16;
+    case Dtype::Int:
+      return HOTGEMM_I32;
+    case Dtype::Long:
+      return HOTGEMM_I64;
+    case Dtype::Char:
+      return HOTGEMM_I8;
+    case Dtype::Float8_e4m3fn:
+      return HOTGEMM_E4M3;
+    default:  // and a packed weight's bytes, whose dtype is not read
+      return HOTGEMM_F32;
+  }
 }
 
 void* address(const Tensor& tensor) {
@@ -79,6 +93,12 @@ Tensor Matrices::view(Sizes batch) const {
 
 hotgemm_matrix Matrices::first() const {
   return {address(tensor), c_dtype(tensor.scalar_type()), 0, row_stride, column_stride};
+}
+
+hotgemm_matrix Matrices::all() const {
+  hotgemm_matrix matrix = first();
+  matrix.batch_stride = batch_stride(0);
+  return matrix;
 }
 
 }  // namespace hotgemm::binding

@@ -27,10 +27,18 @@ struct Matrices {
   // For the C API, with a batch stride of 0.
   [[nodiscard]] hotgemm_matrix first() const;
 
+  // Likewise, with the stride of the innermost batch dimension.
+  [[nodiscard]] hotgemm_matrix all() const;
+
   Tensor tensor;
   Sizes batch_sizes, batch_strides;
   int64_t rows = 1, columns = 1;
   int64_t row_stride = 0, column_stride = 1;
 };
+
+// Broadcast to these sizes, or with null data if there is no tensor.
+inline hotgemm_matrix optional_matrix(const OptionalTensor& tensor, int64_t rows, int64_t columns) {
+  return tensor ? Matrices::of(*tensor).broadcast(rows, columns).first() : hotgemm_matrix{};
+}
 
 }  // namespace hotgemm::binding

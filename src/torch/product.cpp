@@ -3,6 +3,8 @@
 #include <array>
 #include <utility>
 
+#include "launch.h"
+
 namespace hotgemm::binding {
 namespace {
 
@@ -10,22 +12,31 @@ namespace {
 struct Axis {
   [[nodiscard]] bool continues_into(const Axis& outer) const {
     return outer.x == x * size && outer.weight == weight * size && outer.out == out * size &&
-           outer.residual == residual * size;
+           outer.residual == residual * size && outer.x_scales == x_scales * size;
   }
 
   int64_t size = 1;
-  int64_t x = 0, weight = 0, out = 0, residual = 0;
+  int64_t x = 0, weight = 0, out = 0, residual = 0, x_scales = 0;
 };
 
 Axis row_axis(const Operands& operands) {
-  const auto& [x, weight, out, residual] = operands;
-  return {out.rows, x.row_stride, 0, out.row_stride, residual ? residual->row_stride : 0};
+  const auto& [x, weight, out, residual, x_scales] = operands;
+  return {out.rows,
+          x.row_stride,
+          0,
+          out.row_stride,
+          residual ? residual->row_stride : 0,
+          x_scales ? x_scales->row_stride : 0};
 }
 
 Axis batch_axis(const Operands& operands, size_t depth) {
-  const auto& [x, weight, out, residual] = operands;
-  return {out.batch_sizes[out.batch_sizes.size() - 1 - depth], x.batch_stride(depth), weight.batch_stride(depth),
-          out.batch_stride(depth), residual ? residual->batch_stride(depth) : 0};
+  const auto& [x, weight, out, residual, x_scales] = operands;
+  return {out.batch_sizes[out.batch_sizes.size() - 1 - depth],
+          x.batch_stride(depth),
+          weight.batch_stride(depth),
+          out.batch_stride(depth),
+          residual ? residual->batch_stride(depth) : 0,
+          x_scales ? x_scales->batch_stride(depth) : 0};
 }
 
 // Merges the leading dimensions into {rows, batch}, unless their strides forbid it. Rows must share one weight.
@@ -59,20 +70,7 @@ hotgemm_matrix with_strides(const Matrices& matrices, int64_t batch_stride, int6
   return matrix;
 }
 
-void copy(const Tensor& destination, const Tensor& source) {
-  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(destination.get(), source.get(), 0));
-}
-
 }  // namespace
-
-std::optional<torch::stable::accelerator::DeviceGuard> make_current(Device device) {
-  if (!device.is_cuda()) return std::nullopt;
-  return std::make_optional<torch::stable::accelerator::DeviceGuard>(device.index());
-}
-
-void check_status(hotgemm_status status) {
-  if (status != HOTGEMM_OK) refuse(hotgemm_last_error());
-}
 
 Product::Product(Operands operands, const hotgemm_problem& epilogue, Flags flags)
     : operands_(std::move(operands)), problem_(epilogue), options_(flags.options()) {
@@ -86,7 +84,7 @@ bool Product::fold() {
   if (!axes) return false;
   const auto& [rows, batch] = *axes;
   if (batch.size > 1 && !takes_a_batch()) return false;
-  const auto& [x, weight, out, residual] = operands_;
+  const auto& [x, weight, out, residual, x_scales] = operands_;
   problem_.batch = batch.size;
   problem_.m = rows.size;
   problem_.n = weight.rows;
@@ -95,6 +93,7 @@ bool Product::fold() {
   problem_.weight = with_strides(weight, batch.weight, weight.row_stride);
   problem_.out = with_strides(out, batch.out, rows.out);
   if (residual) problem_.residual = with_strides(*residual, batch.residual, rows.residual);
+  if (x_scales) problem_.x_scales = with_strides(*x_scales, batch.x_scales, rows.x_scales);
   return true;
 }
 
@@ -110,31 +109,20 @@ void Product::copy_uneven_operands() {
   replace_if_uneven(operands_.x, true);
   if (replace_if_uneven(operands_.weight, true)) options_.constant_weight = 0;
   if (operands_.residual) replace_if_uneven(*operands_.residual, true);
+  if (operands_.x_scales) replace_if_uneven(*operands_.x_scales, true);
   uneven_out_ = replace_if_uneven(operands_.out, problem_.beta != 0);
 }
 
 void Product::run() {
   if (problem_.m == 0) return;
   const Tensor& out = operands_.out.tensor;
-  problem_.out.data = out.mutable_data_ptr();  // a copy-on-write tensor gets its own memory here
-  const Device device = out.device();
-  const auto guard = make_current(device);
-
-  size_t scratch_bytes = 0;
-  check_status(hotgemm_scratch_bytes(&problem_, &options_, &scratch_bytes));
-  // Freed on return: the allocator hands the block out again only to work that is later on the same stream.
-  std::optional<Tensor> scratch;
-  if (scratch_bytes > 0) scratch = allocate({static_cast<int64_t>(scratch_bytes)}, Dtype::Byte, device);
-  check_status(hotgemm_gemm(&problem_, &options_, scratch ? scratch->mutable_data_ptr() : nullptr, scratch_bytes,
-                            current_stream(device)));
+  problem_.out.data = prepare_to_write(out);
+  launch<hotgemm_scratch_bytes, hotgemm_gemm>(problem_, options_, out.device());
   if (uneven_out_) copy(*uneven_out_, out);
 }
 
 std::string Product::explain(const std::string& card) const {
-  const auto guard = make_current(operands_.x.tensor.device());
-  const char* json = nullptr;
-  check_status(hotgemm_explain(&problem_, &options_, card.empty() ? nullptr : card.c_str(), &json));
-  return json;
+  return plan<hotgemm_explain>(problem_, options_, operands_.x.tensor.device(), card);
 }
 
 }  // namespace hotgemm::binding

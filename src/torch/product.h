@@ -2,7 +2,6 @@
 #pragma once
 
 #include <hotgemm/hotgemm.h>
-#include <torch/csrc/stable/accelerator.h>
 
 #include <optional>
 #include <string>
@@ -15,7 +14,7 @@ namespace hotgemm::binding {
 // The batch dimensions of each broadcast to those of `out`.
 struct Operands {
   Matrices x, weight, out;
-  std::optional<Matrices> residual;
+  std::optional<Matrices> residual, x_scales;
 };
 
 class Product {
@@ -38,11 +37,5 @@ class Product {
   hotgemm_options options_;
   std::optional<Tensor> uneven_out_;  // the caller's out, when the kernel writes a stand-in
 };
-
-std::optional<torch::stable::accelerator::DeviceGuard> make_current(Device device);
-void check_status(hotgemm_status status);
-
-// The stream that PyTorch is using on `device`. Each backend defines it beside its registration of the operators.
-void* current_stream(Device device);
 
 }  // namespace hotgemm::binding

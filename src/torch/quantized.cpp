@@ -1,6 +1,7 @@
 #include "quantized.h"
 
-#include "product.h"
+#include "launch.h"
+#include "matrices.h"
 
 namespace hotgemm::binding {
 namespace {
@@ -12,14 +13,27 @@ T* array(const OptionalTensor& tensor) {
   return static_cast<T*>(const_cast<void*>(tensor->const_data_ptr()));
 }
 
-hotgemm_plain_weight with_arrays(hotgemm_plain_weight weight, const Tensor& codes, const Tensor& scales,
-                                 const OptionalTensor& zero_points, const OptionalTensor& order) {
-  weight.codes = array<uint8_t>(codes);
-  weight.scales = array<float>(scales);
-  weight.zero_points = array<uint8_t>(zero_points);
-  weight.order = array<int32_t>(order);
-  return weight;
-}
+struct PlainForm {
+  Stack& stack;
+  int64_t n = stack.next<int64_t>();
+  int64_t k = stack.next<int64_t>();
+  int64_t kind = stack.next<int64_t>();
+  Tensor codes = stack.next<Tensor>();
+  OptionalTensor scales = stack.next<OptionalTensor>();
+  OptionalTensor zero_points = stack.next<OptionalTensor>();
+  OptionalTensor order = stack.next<OptionalTensor>();
+  OptionalTensor block_scales = stack.next<OptionalTensor>();
+
+  [[nodiscard]] hotgemm_plain_weight weight() const {
+    hotgemm_plain_weight weight = describe(n, k, kind, codes.dim() == 3 ? codes.size(0) : 0);
+    weight.codes = array<uint8_t>(codes);
+    weight.scales = array<float>(scales);
+    weight.zero_points = array<uint8_t>(zero_points);
+    weight.order = array<int32_t>(order);
+    weight.block_scales = array<uint8_t>(block_scales);
+    return weight;
+  }
+};
 
 int64_t packed_bytes(const hotgemm_plain_weight& weight) {
   size_t bytes = 0;
@@ -30,11 +44,13 @@ int64_t packed_bytes(const hotgemm_plain_weight& weight) {
 }  // namespace
 
 // python/hotgemm/_quantized/plain.py puts a field in each byte of `kind`.
-hotgemm_plain_weight describe(int64_t n, int64_t k, int64_t kind) {
+hotgemm_plain_weight describe(int64_t n, int64_t k, int64_t kind, int64_t experts) {
   const auto field = [&](unsigned byte) {
     return static_cast<int32_t>(static_cast<uint64_t>(kind) >> 8 * byte & 255U);
   };
-  return {sizeof(hotgemm_plain_weight), n, k, {field(0), field(1), field(2)}, nullptr, nullptr, nullptr, nullptr};
+  hotgemm_plain_weight weight{sizeof(weight), n, k, {field(0), field(1), field(2)}};
+  weight.experts = experts;
+  return weight;
 }
 
 void check_packed(const Tensor& packed, const hotgemm_plain_weight& weight) {
@@ -43,27 +59,30 @@ void check_packed(const Tensor& packed, const hotgemm_plain_weight& weight) {
   }
 }
 
-void quantize(const Tensor& matrix, int64_t n, int64_t k, int64_t kind, const Tensor& codes, const Tensor& scales,
-              const OptionalTensor& zero_points, const OptionalTensor& order) {
-  check_has_kernel({"weight", matrix});
-  const hotgemm_plain_weight weight = with_arrays(describe(n, k, kind), codes, scales, zero_points, order);
-  const hotgemm_matrix from = Matrices::of(matrix).first();
-  const auto guard = make_current(matrix.device());
-  check_status(hotgemm_quantize(&from, &weight, current_stream(matrix.device())));
+void quantize(Stack& stack) {
+  const auto dense = stack.next<Tensor>();
+  const PlainForm plain{stack};
+  check_has_kernel({"weight", dense});
+  const hotgemm_plain_weight weight = plain.weight();
+  const hotgemm_matrix from = Matrices::of(dense).all();
+  const auto guard = make_current(dense.device());
+  check_status(hotgemm_quantize(&from, &weight, current_stream(dense.device())));
 }
 
-Tensor pack(int64_t n, int64_t k, int64_t kind, const Tensor& codes, const Tensor& scales,
-            const OptionalTensor& zero_points, const OptionalTensor& order) {
-  const hotgemm_plain_weight weight = with_arrays(describe(n, k, kind), codes, scales, zero_points, order);
-  Tensor packed = allocate({packed_bytes(weight)}, Dtype::Byte, codes.device());
-  const auto guard = make_current(codes.device());
-  check_status(hotgemm_pack(&weight, packed.mutable_data_ptr(), current_stream(codes.device())));
+Tensor pack(Stack& stack) {
+  const PlainForm plain{stack};
+  const hotgemm_plain_weight weight = plain.weight();
+  const Device device = plain.codes.device();
+  Tensor packed = allocate({packed_bytes(weight)}, Dtype::Byte, device);
+  const auto guard = make_current(device);
+  check_status(hotgemm_pack(&weight, packed.mutable_data_ptr(), current_stream(device)));
   return packed;
 }
 
-void unpack(const Tensor& packed, int64_t n, int64_t k, int64_t kind, const Tensor& codes, const Tensor& scales,
-            const OptionalTensor& zero_points, const OptionalTensor& order) {
-  const hotgemm_plain_weight weight = with_arrays(describe(n, k, kind), codes, scales, zero_points, order);
+void unpack(Stack& stack) {
+  const auto packed = stack.next<Tensor>();
+  const PlainForm plain{stack};
+  const hotgemm_plain_weight weight = plain.weight();
   check_packed(packed, weight);
   const auto guard = make_current(packed.device());
   check_status(hotgemm_unpack(packed.const_data_ptr(), &weight, current_stream(packed.device())));

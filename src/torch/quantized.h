@@ -3,21 +3,18 @@
 
 #include <hotgemm/hotgemm.h>
 
+#include "stack.h"
 #include "tensors.h"
 
 namespace hotgemm::binding {
 
-hotgemm_plain_weight describe(int64_t n, int64_t k, int64_t kind);
+// `experts` is 0 for one matrix.
+hotgemm_plain_weight describe(int64_t n, int64_t k, int64_t kind, int64_t experts = 0);
 void check_packed(const Tensor& packed, const hotgemm_plain_weight& weight);
 
-// The plain form's arrays come from python/hotgemm/_quantized/plain.py, which gives them their shapes and dtypes.
-void quantize(const Tensor& matrix, int64_t n, int64_t k, int64_t kind, const Tensor& codes, const Tensor& scales,
-              const OptionalTensor& zero_points, const OptionalTensor& order);
-
-Tensor pack(int64_t n, int64_t k, int64_t kind, const Tensor& codes, const Tensor& scales,
-            const OptionalTensor& zero_points, const OptionalTensor& order);
-
-void unpack(const Tensor& packed, int64_t n, int64_t k, int64_t kind, const Tensor& codes, const Tensor& scales,
-            const OptionalTensor& zero_points, const OptionalTensor& order);
+// Their last arguments are a plain form, whose arrays have the shapes and dtypes of python/hotgemm/_quantized/plain.py.
+void quantize(Stack& stack);
+Tensor pack(Stack& stack);
+void unpack(Stack& stack);
 
 }  // namespace hotgemm::binding

@@ -52,43 +52,49 @@ std::string text(Device device) {
   return device.type() == torch::headeronly::DeviceType::Meta ? "meta" : "another kind of device";
 }
 
-void check_has_kernel(Argument argument) {
-  const Dtype dtype = argument.tensor.scalar_type();
-  if (dtype != Dtype::Half && dtype != Dtype::BFloat16 && dtype != Dtype::Float) {
-    refuse(argument.name, " must be float16, bfloat16 or float32, but is ", text(dtype));
+void check_has_kernel(const Argument& argument) {
+  if (!is_16_bit(argument.dtype) && argument.dtype != Dtype::Float) {
+    refuse(argument.name, " must be float16, bfloat16 or float32, but is ", text(argument.dtype));
   }
 }
 
-void check_same_device(Argument argument, Argument first) {
-  const Device found = argument.tensor.device(), expected = first.tensor.device();
-  if (found != expected) {
-    refuse(argument.name, " must be on ", text(expected), " like ", first.name, ", but is on ", text(found));
-  }
+void check_16_bit(const Argument& argument) {
+  if (!is_16_bit(argument.dtype)) refuse(argument.name, " must be float16 or bfloat16, but is ", text(argument.dtype));
 }
 
-void check_same_dtype(Argument argument, Argument first) {
-  const Dtype found = argument.tensor.scalar_type(), expected = first.tensor.scalar_type();
-  if (found != expected) {
-    refuse(argument.name, " must be ", text(expected), " like ", first.name, ", but is ", text(found));
-  }
-}
-
-void check_companion(Argument argument, Argument first) {
+void check_indices(const Argument& argument, const Argument& first) {
   check_same_device(argument, first);
-  const Dtype found = argument.tensor.scalar_type(), expected = first.tensor.scalar_type();
-  if (found != expected && found != Dtype::Float) {
-    refuse(argument.name, " must be ", text(expected), " like ", first.name,
-           expected == Dtype::Float ? "" : ", or float32", ", but is ", text(found));
+  if (argument.dtype != Dtype::Int && argument.dtype != Dtype::Long) {
+    refuse(argument.name, " must be int32 or int64, but is ", text(argument.dtype));
   }
 }
 
-void check_shape(Argument argument, Sizes expected) {
-  if (const Sizes sizes = argument.tensor.sizes(); !sizes.equals(expected)) {
-    refuse(argument.name, " must have shape ", text(expected), ", but has shape ", text(sizes));
+void check_same_device(const Argument& argument, const Argument& first) {
+  if (argument.device != first.device) {
+    refuse(argument.name, " must be on ", text(first.device), " like ", first.name, ", but is on ",
+           text(argument.device));
   }
 }
 
-void check_broadcasts(Argument argument, Sizes target) {
+void check_same_dtype(const Argument& argument, const Argument& first) {
+  if (argument.dtype != first.dtype) {
+    refuse(argument.name, " must be ", text(first.dtype), " like ", first.name, ", but is ", text(argument.dtype));
+  }
+}
+
+void check_companion(const Argument& argument, const Argument& first) {
+  check_same_device(argument, first);
+  if (argument.dtype != first.dtype && argument.dtype != Dtype::Float) {
+    refuse(argument.name, " must be ", text(first.dtype), " like ", first.name,
+           first.dtype == Dtype::Float ? "" : ", or float32", ", but is ", text(argument.dtype));
+  }
+}
+
+void check_shape(const char* name, Sizes sizes, Sizes expected) {
+  if (!sizes.equals(expected)) refuse(name, " must have shape ", text(expected), ", but has shape ", text(sizes));
+}
+
+void check_broadcasts(const Argument& argument, Sizes target) {
   const Sizes sizes = argument.tensor.sizes();
   const auto fits = [](int64_t size, int64_t wanted) { return size == wanted || size == 1; };
   if (sizes.size() > target.size() || !std::equal(sizes.rbegin(), sizes.rend(), target.rbegin(), fits)) {
@@ -96,10 +102,10 @@ void check_broadcasts(Argument argument, Sizes target) {
   }
 }
 
-void check_out(const Tensor& out, Sizes expected, Argument first) {
+void check_out(const Tensor& out, Sizes expected, const Argument& first) {
   check_companion({"out", out}, first);
-  check_shape({"out", out}, expected);
   const Sizes sizes = out.sizes(), strides = out.strides();
+  check_shape("out", sizes, expected);
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (strides[dim] == 0 && sizes[dim] > 1 && out.numel() > 0) {
       refuse("out must not overlap itself, but has shape ", text(sizes), " and strides ", text(strides));
@@ -120,6 +126,10 @@ Tensor allocate(Sizes sizes, Dtype dtype, Device device) {
            ". The usual cause: CUDA out of memory.");
   }
   return Tensor(handle);
+}
+
+void copy(const Tensor& destination, const Tensor& source) {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(destination.get(), source.get(), 0));
 }
 
 }  // namespace hotgemm::binding

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "launch.h"
 #include "operators.h"
-#include "product.h"
 
 namespace hotgemm::binding {
 
