@@ -9,8 +9,10 @@ find_package(CUDAToolkit 13.0 REQUIRED)
 add_executable(int4 int4.c)
 target_link_libraries(int4 PRIVATE hotgemm::hotgemm CUDA::cudart_static m)
 
-add_executable(linear linear.cpp)
-target_link_libraries(linear PRIVATE hotgemm::hotgemm CUDA::cudart_static)
+foreach(name linear experts)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE hotgemm::hotgemm CUDA::cudart_static)
+endforeach()
 
 foreach(name simple epilogue pipelined)
   add_executable(tile_${name} tile/${name}.cu)

@@ -9,6 +9,7 @@
 // NOLINTBEGIN(bugprone-reserved-identifier): CUDA's names, declared here so that this header needs no toolkit
 struct __half;
 struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
 // NOLINTEND(bugprone-reserved-identifier)
 
 namespace hotgemm {
@@ -26,6 +27,10 @@ inline void check(hotgemm_status status) {
 constexpr hotgemm_dtype dtype_of(const __half* /*data*/) { return HOTGEMM_F16; }
 constexpr hotgemm_dtype dtype_of(const __nv_bfloat16* /*data*/) { return HOTGEMM_BF16; }
 constexpr hotgemm_dtype dtype_of(const float* /*data*/) { return HOTGEMM_F32; }
+constexpr hotgemm_dtype dtype_of(const int32_t* /*data*/) { return HOTGEMM_I32; }
+constexpr hotgemm_dtype dtype_of(const int64_t* /*data*/) { return HOTGEMM_I64; }
+constexpr hotgemm_dtype dtype_of(const int8_t* /*data*/) { return HOTGEMM_I8; }
+constexpr hotgemm_dtype dtype_of(const __nv_fp8_e4m3* /*data*/) { return HOTGEMM_E4M3; }
 
 template <class T>
 hotgemm_matrix matrix(const T* data, int64_t row_stride, int64_t column_stride = 1, int64_t batch_stride = 0) {
@@ -40,6 +45,41 @@ struct Problem : hotgemm_problem {
     n = rows;
     k = columns;
     alpha = 1;
+  }
+};
+
+struct ExpertsProblem : hotgemm_experts_problem {
+  ExpertsProblem(int64_t token_count, int64_t slots, int64_t expert_count, int64_t hidden_size,
+                 int64_t intermediate_size)
+      : hotgemm_experts_problem{} {
+    size = sizeof(hotgemm_experts_problem);
+    tokens = token_count;
+    top_k = slots;
+    experts = expert_count;
+    hidden = hidden_size;
+    intermediate = intermediate_size;
+    activation = HOTGEMM_SWIGLU;
+  }
+};
+
+struct GroupedProblem : hotgemm_grouped_problem {
+  GroupedProblem(int64_t group_count, int64_t tokens, int64_t rows, int64_t columns) : hotgemm_grouped_problem{} {
+    size = sizeof(hotgemm_grouped_problem);
+    groups = group_count;
+    m = tokens;
+    n = rows;
+    k = columns;
+  }
+};
+
+struct RouteProblem : hotgemm_route_problem {
+  RouteProblem(int64_t token_count, int64_t slots, int64_t expert_count) : hotgemm_route_problem{} {
+    size = sizeof(hotgemm_route_problem);
+    tokens = token_count;
+    top_k = slots;
+    experts = expert_count;
+    renormalize = 1;
+    scale = 1;
   }
 };
 
@@ -72,6 +112,46 @@ inline std::string explain(const hotgemm_problem& problem, const hotgemm_options
   const char* json = nullptr;
   check(hotgemm_explain(&problem, &options, card, &json));
   return json;
+}
+
+inline size_t scratch_bytes(const hotgemm_experts_problem& problem, const hotgemm_options& options = Options()) {
+  size_t bytes = 0;
+  check(hotgemm_experts_scratch_bytes(&problem, &options, &bytes));
+  return bytes;
+}
+
+inline void experts(const hotgemm_experts_problem& problem, void* scratch, size_t scratch_bytes, void* stream,
+                    const hotgemm_options& options = Options()) {
+  check(hotgemm_experts(&problem, &options, scratch, scratch_bytes, stream));
+}
+
+inline std::string explain(const hotgemm_experts_problem& problem, const hotgemm_options& options = Options(),
+                           const char* card = nullptr) {
+  const char* json = nullptr;
+  check(hotgemm_experts_explain(&problem, &options, card, &json));
+  return json;
+}
+
+inline size_t scratch_bytes(const hotgemm_grouped_problem& problem, const hotgemm_options& options = Options()) {
+  size_t bytes = 0;
+  check(hotgemm_grouped_scratch_bytes(&problem, &options, &bytes));
+  return bytes;
+}
+
+inline void grouped(const hotgemm_grouped_problem& problem, void* scratch, size_t scratch_bytes, void* stream,
+                    const hotgemm_options& options = Options()) {
+  check(hotgemm_grouped(&problem, &options, scratch, scratch_bytes, stream));
+}
+
+inline std::string explain(const hotgemm_grouped_problem& problem, const hotgemm_options& options = Options(),
+                           const char* card = nullptr) {
+  const char* json = nullptr;
+  check(hotgemm_grouped_explain(&problem, &options, card, &json));
+  return json;
+}
+
+inline void route(const hotgemm_route_problem& problem, void* stream, const hotgemm_options& options = Options()) {
+  check(hotgemm_route(&problem, &options, stream));
 }
 
 inline void quantize(const hotgemm_matrix& weight, const hotgemm_plain_weight& plain, void* stream) {

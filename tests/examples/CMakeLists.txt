@@ -17,6 +17,7 @@ endfunction()
 
 add_example(int4.c hotgemm_twin)
 add_example(linear.cpp hotgemm_twin)
+add_example(experts.cpp hotgemm_twin)
 add_example(tile/simple.cu twin_core 150 140 70)
 add_example(tile/epilogue.cu twin_core 70 131 205)
 add_example(tile/pipelined.cu twin_core 130 264 328)

@@ -25,6 +25,21 @@ TEST(Wrapper, ThrowsTheStatusAndTheMessage) {
                                            Property(&hotgemm::Error::what, HasSubstr("x.dtype")))));
 }
 
+TEST(Wrapper, MultipliesGroups) {
+  const std::vector<__half> x{1.0F, 2.0F, 3.0F, 4.0F}, weight{10.0F, 100.0F};
+  const std::vector<int64_t> offsets{1, 3};
+  std::vector<float> out(4, -1);
+  hotgemm::GroupedProblem problem(2, 4, 1, 1);
+  problem.x = hotgemm::matrix(x.data(), 1);
+  problem.weight = hotgemm::matrix(weight.data(), 1, 1, 1);
+  problem.offsets = hotgemm::matrix(offsets.data(), 2);
+  problem.out = hotgemm::matrix(out.data(), 1);
+  EXPECT_THAT(hotgemm::explain(problem), HasSubstr("grouped"));
+  std::vector<uint8_t> scratch(hotgemm::scratch_bytes(problem));
+  hotgemm::grouped(problem, scratch.data(), scratch.size(), nullptr);
+  EXPECT_THAT(out, testing::ElementsAre(10, 200, 300, 0));
+}
+
 TEST(Wrapper, QuantizesPacksAndUnpacks) {
   const std::vector<float> weight{127, -3, 0, 5};
   std::vector<uint8_t> codes(4);
