@@ -4,7 +4,7 @@ from . import compat
 from ._activations import ClampedSwiGLU
 from ._checkpoints.checkpoint import load_checkpoint
 from ._experts import experts
-from ._explain import explain
+from ._explain import explain, explain_experts, explain_grouped_linear
 from ._grouped import grouped_linear
 from ._linear import linear
 from ._matmul import matmul
@@ -22,6 +22,8 @@ __all__ = [
     "compat",
     "experts",
     "explain",
+    "explain_experts",
+    "explain_grouped_linear",
     "from_pretrained",
     "grouped_linear",
     "linear",

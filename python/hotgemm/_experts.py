@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _activations, _linear, _routing
+from . import _activations, _linear, _options, _routing
 from ._linear import Weight
-from ._ops import autograd, checks, groups, results, unfused
+from ._ops import autograd, binding, checks, groups, results, unfused
+from ._ops.binding import Layer
 
 
 def experts(
@@ -45,40 +46,57 @@ def experts(
         out: Receives the result and is returned. It may be `residual`, but may overlap no other input.
         constant_weight: As for `linear`. It covers `gate_up` and `down` alone.
     """
-    if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
-        checks.tensors(x=x, ids=ids, weights=weights)
-    _linear.check_weight("gate_up", gate_up)
-    _linear.check_weight("down", down)
-    gain, eps = (None, 0.0) if rms_norm is None else _linear.split_norm(rms_norm)
-    code, _ = _activations.encode(activation)
+    layer = prepare(
+        x, gate_up, down, ids, weights, activation, gate_up_bias, down_bias, rms_norm, residual, out, constant_weight
+    )
+    has_kernel = _routing.is_on_gpu(x) and layer.x.dtype in _routing.GROUPED_DTYPES
+    if has_kernel and not _routing.needs_gradient(*layer, out):
+        return binding.experts(out, layer)
 
-    out_dtype = None
-    if out is None and _routing.autocast_may_apply() and (dtype := _routing.autocast_product_dtype(x)) is not None:
-        x, weights = x.to(dtype), _routing.autocast_companion(weights, dtype)
-        gate_up, down = _routing.autocast(gate_up, dtype), _routing.autocast(down, dtype)
-        gate_up_bias, down_bias, gain, residual = (
-            _routing.autocast_companion(each, dtype) for each in (gate_up_bias, down_bias, gain, residual)
-        )
-        out_dtype = residual.dtype if isinstance(residual, Tensor) else None
-
-    result_dtype = results.dtype(x, out, out_dtype)
-    _check(x, gate_up, down, ids, weights, code, gate_up_bias, down_bias, residual)
-    rows = x if gain is None else unfused.rms_norm(x, gain, eps)
-    result = _step_by_step(rows, gate_up, down, ids, weights, activation, gate_up_bias, down_bias)
-    return results.deliver((result if residual is None else result + residual).to(result_dtype), out)
+    dtype = results.dtype(layer.x, out, None if out is not None else _options.result_dtype(layer.flags, layer.x.dtype))
+    _check(layer)
+    return results.deliver(_step_by_step(layer, activation, has_kernel).to(dtype), out)
 
 
-def _check(
+def prepare(
     x: Tensor,
     gate_up: Weight,
     down: Weight,
     ids: Tensor,
     weights: Tensor,
-    activation: int,
+    activation: _activations.Activation | None,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    rms_norm: tuple[Tensor, float] | None,
     residual: Tensor | None,
-) -> None:
+    out: Tensor | None,
+    constant_weight: bool,
+) -> Layer:
+    """Applies autocast and the options, and checks what an operator could not."""
+    if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
+        checks.tensors(x=x, ids=ids, weights=weights)
+    _linear.check_weight("gate_up", gate_up)
+    _linear.check_weight("down", down)
+    gain, eps = (None, 0.0) if rms_norm is None else _linear.split_norm(rms_norm)
+    code, clamp = _activations.encode(activation)
+
+    result_flag = 0
+    if out is None and _routing.autocast_may_apply() and (dtype := _routing.autocast_product_dtype(x)) is not None:
+        first, second = gate_up, down
+        x, gate_up, down = x.to(dtype), _routing.autocast(gate_up, dtype), _routing.autocast(down, dtype)
+        constant_weight = constant_weight and gate_up is first and down is second
+        weights = _routing.autocast_companion(weights, dtype)
+        gate_up_bias, down_bias, gain, residual = (
+            _routing.autocast_companion(each, dtype) for each in (gate_up_bias, down_bias, gain, residual)
+        )
+        if isinstance(residual, Tensor):  # as for `linear`, an fp32 residual makes the result fp32
+            result_flag = results.flag(x, None, residual.dtype)
+    flags = _options.flags(x.dtype, constant_weight) | result_flag
+    return Layer(x, gate_up, down, ids, weights, flags, code, clamp, gate_up_bias, down_bias, gain, eps, residual)
+
+
+def _check(layer: Layer) -> None:
+    x, gate_up, down, ids, weights, _, activation, _, gate_up_bias, down_bias, _, _, residual = layer
     checks.optional_tensors(gate_up_bias=gate_up_bias, down_bias=down_bias, residual=residual)
     checks.floating("x", x)
     checks.stack("gate_up", gate_up, x)
@@ -113,21 +131,17 @@ def _check(
             checks.broadcasts(name, addend, shape)
 
 
-def _step_by_step(
-    x: Tensor,
-    gate_up: Weight,
-    down: Weight,
-    ids: Tensor,
-    weights: Tensor,
-    activation: _activations.Activation | None,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-) -> Tensor:
+def _step_by_step(layer: Layer, activation: _activations.Activation | None, has_kernel: bool) -> Tensor:
     """Sorts the slots by expert, takes two grouped products, and adds up each token's slots in fp32 at least."""
-    count, top_k = gate_up.shape[0], ids.shape[-1]
+    x = layer.x if layer.gain is None else unfused.rms_norm(layer.x, layer.gain, layer.eps)
+    ids, count, flags = layer.ids, layer.gate_up.shape[0], layer.flags if has_kernel else None
     is_used = (ids >= 0) & (ids < count)
     sorted_ids, slots = ids.where(is_used, count).flatten().sort(stable=True)  # the unused ones follow the last group
     ends = torch.searchsorted(sorted_ids, torch.arange(count, device=ids.device), right=True)
-    hidden = groups.linear(autograd.as_rows(x)[slots // top_k], gate_up, ends, gate_up_bias, activation)
-    each = groups.linear(hidden.to(x.dtype), down, ends, down_bias, None)[slots.argsort()]
-    return (each.view(*ids.shape, x.shape[-1]) * weights.where(is_used, 0).unsqueeze(-1)).sum(-2)
+
+    rows = autograd.as_rows(x)[slots // ids.shape[-1]]
+    rows = groups.linear(rows, layer.gate_up, ends, layer.gate_up_bias, activation, flags)
+    rows = groups.linear(rows.to(x.dtype), layer.down, ends, layer.down_bias, None, flags)
+    by_slot = rows[slots.argsort()].view(*ids.shape, x.shape[-1])
+    result = (by_slot * layer.weights.where(is_used, 0).unsqueeze(-1)).sum(-2)
+    return result if layer.residual is None else result + layer.residual

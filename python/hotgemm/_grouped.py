@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from . import _activations, _linear, _routing
+from . import _activations, _linear, _options, _routing
 from ._linear import Weight
-from ._ops import checks, groups, results
+from ._ops import binding, checks, groups, results
+from ._ops.binding import Groups
 
 
 def grouped_linear(
@@ -31,21 +32,40 @@ def grouped_linear(
         out: Receives the result and is returned. It may overlap no input.
         constant_weight: As for `linear`. It does not cover `offsets`.
     """
+    call = prepare(x, weight, offsets, bias, activation, out, constant_weight)
+    has_kernel = _routing.is_on_gpu(x) and call.x.dtype in _routing.GROUPED_DTYPES
+    if has_kernel and not _routing.needs_gradient(*call, out):
+        return binding.grouped_linear(out, call)
+
+    dtype = results.dtype(call.x, out, None)
+    _check(call)
+    ends = offsets.long().clamp(0, x.shape[0]).cummax(0).values
+    result = groups.linear(call.x, call.weight, ends, call.bias, activation, call.flags if has_kernel else None)
+    return results.deliver(result.to(dtype), out)
+
+
+def prepare(
+    x: Tensor,
+    weight: Weight,
+    offsets: Tensor,
+    bias: Tensor | None,
+    activation: _activations.Activation | None,
+    out: Tensor | None,
+    constant_weight: bool,
+) -> Groups:
+    """Applies autocast and the options, and checks what an operator could not."""
     if not (isinstance(x, Tensor) and isinstance(offsets, Tensor)):
         checks.tensors(x=x, offsets=offsets)
     _linear.check_weight("weight", weight)
-    code, _ = _activations.encode(activation)
-    if out is None and _routing.autocast_may_apply() and (dtype := _routing.autocast_product_dtype(x)) is not None:
-        x, weight = _routing.autocast(x, dtype), _routing.autocast(weight, dtype)
-        bias = _routing.autocast_companion(bias, dtype)
-
-    result_dtype = results.dtype(x, out, None)
-    _check(x, weight, offsets, bias, code)
-    ends = offsets.long().clamp(0, x.shape[0]).cummax(0).values
-    return results.deliver(groups.linear(x, weight, ends, bias, activation).to(result_dtype), out)
+    if out is None and _routing.autocast_may_apply():
+        given = weight
+        x, weight, bias, *_ = _linear.autocast(x, weight, bias, None, None, None)
+        constant_weight = constant_weight and weight is given
+    return Groups(x, weight, offsets, _options.flags(x.dtype, constant_weight), bias, *_activations.encode(activation))
 
 
-def _check(x: Tensor, weight: Weight, offsets: Tensor, bias: Tensor | None, activation: int) -> None:
+def _check(call: Groups) -> None:
+    x, weight, offsets, _, bias, activation, _ = call
     checks.optional_tensors(bias=bias)
     checks.floating("x", x)
     checks.stack("weight", weight, x)

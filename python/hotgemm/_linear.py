@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _activations, _options, _routing
+from . import _activations, _options, _quantized_x, _routing
 from ._ops import autograd, binding, checks, nested, results, sharding, unfused
 from ._quantized.weight import QuantizedWeight
 
@@ -26,6 +26,7 @@ def linear(
     activation: _activations.Activation | None = None,
     residual: Tensor | None = None,
     constant_weight: bool = False,
+    x_scales: Tensor | None = None,
 ) -> Tensor:
     """Computes `activation(rms_norm(x) @ weight.T + bias) + residual`. With three arguments, it is `F.linear`.
 
@@ -41,10 +42,16 @@ def linear(
         residual: Of the result's shape.
         constant_weight: Promises that the weight's last write has finished, so that it may be read while earlier
             kernels still run. It does not change the result.
+        x_scales: The float32 scales of an x that is quantized already, to int8 or float8_e4m3fn as the weight's format
+            has it: `[..., 1]`, or `[..., ceil(K / 128)]` for "fp8_block". `out_dtype` may then be float16, bfloat16 or
+            float32, and is by default the weight's `dtype`.
     """
     if not (isinstance(x, Tensor) and isinstance(weight, _WEIGHT_KINDS)):
         checks.tensors(x=x)
         check_weight("weight", weight)
+    if x_scales is not None:
+        dtype = _quantized_x.result_dtype(x, weight, x_scales, rms_norm, out, out_dtype)
+        return _quantized_x.linear(x, weight, bias, x_scales, out, dtype, activation, residual, constant_weight)
     if x.is_nested:
         nested.refuse_out(out)
         rows, added = nested.rows(x), nested.matching_rows(residual, x)
@@ -62,7 +69,7 @@ def linear(
         constant_weight = False  # DTensor may redistribute the weight just before the product
 
     dtype = x.dtype
-    flags = _options.flags(dtype) | _options.CONSTANT_WEIGHT if constant_weight else _options.flags(dtype)
+    flags = _options.flags(dtype, constant_weight)
     has_kernel = _routing.is_on_gpu(x) and dtype in _routing.KERNEL_DTYPES
     writes_shards = is_sharded and out is not None
     if not has_kernel or writes_shards or _routing.needs_gradient(x, weight, bias, gain, residual, out):
@@ -129,6 +136,8 @@ def _step_by_step(
 ) -> Tensor:
     """The product is ours and differentiable if there are `kernel_flags`, and otherwise PyTorch's."""
     checks.optional_tensors(bias=bias, residual=residual)
+    if x.dtype in _quantized_x.CODE_DTYPES and not isinstance(weight, Tensor):
+        raise ValueError(f"hotgemm: x is {x.dtype}, so it needs x_scales")
     _activations.encode(activation)  # refuses an unknown name before any work is done
     widen = activation is not None or residual is not None or dtype is not x.dtype
 

@@ -16,6 +16,7 @@ CONSTANT_WEIGHT = 4
 ALLOW_TF32 = 8
 FLOAT_RESULT = 16
 SAFE_LAUNCH_ORDER = 32
+RESULT_DTYPES = {torch.float32: FLOAT_RESULT, torch.float16: 64, torch.bfloat16: 128}  # with none, it is x's
 _SM_LIMIT_SHIFT = 8
 _MOST_SMS = 2**31 - 1
 _SWITCHES = {"batch_invariant": BATCH_INVARIANT, "portable": PORTABLE, "safe_launch_order": SAFE_LAUNCH_ORDER}
@@ -51,11 +52,17 @@ def options(
         _this_thread.flags = before
 
 
-def flags(dtype: torch.dtype) -> int:
+def flags(dtype: torch.dtype, constant_weight: bool = False) -> int:
     """The switches in force for a product of `dtype` operands."""
-    if dtype is torch.float32 and _tf32_is_allowed():
-        return _this_thread.flags | ALLOW_TF32
-    return _this_thread.flags
+    bits = _this_thread.flags | CONSTANT_WEIGHT if constant_weight else _this_thread.flags
+    return bits | ALLOW_TF32 if dtype is torch.float32 and _tf32_is_allowed() else bits
+
+
+def result_dtype(flags: int, x: torch.dtype) -> torch.dtype:
+    for dtype, bit in RESULT_DTYPES.items():
+        if flags & bit:
+            return dtype
+    return x
 
 
 def _tf32_is_allowed() -> bool:

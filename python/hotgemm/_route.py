@@ -7,7 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ._ops import checks
+from . import _options, _routing
+from ._ops import binding, checks
 
 _SCORES = {"softmax": 0, "sigmoid": 1}  # as in the C API
 _MAX_GROUPS = 32
@@ -49,12 +50,18 @@ def route(
         raise TypeError(f"hotgemm: scale must be a number, but is {type(scale).__name__}")
     count, kept = (1, 1) if groups is None else _split_groups(groups)
 
+    if _routing.is_on_gpu(logits) and logits.dtype in _routing.KERNEL_DTYPES and not _routing.needs_gradient(logits):
+        if isinstance(bias, Tensor) and bias.requires_grad:
+            bias = bias.detach()  # it has no gradient, since it only sways the choice
+        flags = _options.flags(logits.dtype)
+        return binding.route(logits, top_k, flags, _SCORES[score], bool(renormalize), bias, count, kept, scale)
+
     _check(logits, top_k, bias, count, kept)
     scores = logits.float().softmax(-1) if score == "softmax" else logits.float().sigmoid()
     ids = _choose(scores.detach() if bias is None else (scores + bias).detach(), top_k, count, kept)
     weights = scores.gather(-1, ids)
     if renormalize:
-        weights = weights / weights.sum(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)  # every sigmoid may have underflowed
     return ids.int(), weights * scale
 
 
@@ -96,5 +103,5 @@ def _choose(merits: Tensor, top_k: int, count: int, kept: int) -> Tensor:
 
 
 def _best(values: Tensor, count: int) -> Tensor:
-    """Unlike `topk`, a stable sort settles ties."""
-    return values.sort(descending=True, stable=True).indices[..., :count]
+    """Unlike `topk`, a stable sort settles ties. A NaN comes last."""
+    return values.where(~values.isnan(), -torch.inf).sort(descending=True, stable=True).indices[..., :count]

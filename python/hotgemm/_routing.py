@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 _T = TypeVar("_T")
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+GROUPED_DTYPES = (torch.bfloat16, torch.float16)  # of the kernels for experts
 
 # Quicker than asking for one device type, and almost always false.
 autocast_may_apply = torch._C._is_any_autocast_enabled

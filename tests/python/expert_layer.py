@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+import hotgemm
+
 
 def operands(leading, *, device, dtype=torch.float16, experts=5, top_k=3, hidden=48, intermediate=40, gated=True):
     """By the names that `hotgemm.experts` gives them."""
@@ -27,6 +29,10 @@ def extras(layer):
         "rms_norm": (torch.randn(x.shape[-1], **like), 0.3),
         "residual": torch.randn_like(x),
     }
+
+
+def quantized(layer, name):
+    return {each: hotgemm.quantize(layer[each], name) for each in ("gate_up", "down")}
 
 
 def activate(activation, y):

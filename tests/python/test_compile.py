@@ -1,5 +1,6 @@
 import pytest
 import torch
+from expert_layer import operands
 from support import assert_same, reference, whole
 
 import hotgemm
@@ -57,6 +58,18 @@ def test_out_is_written(backend, kernels):
     assert_same((out, total, returned), (product, before + product, reference(product, weight.T, dtype=torch.float32)))
 
 
+def test_experts_write_a_residual_stream_in_place(kernels):
+    x, *layer = operands((4,), device=kernels).values()
+
+    def update(stream):
+        hotgemm.experts(x, *layer, residual=stream, out=stream)
+        return stream * 2
+
+    stream, expected = x.float(), x.float()
+    assert_same(compiled(update)(stream), update(expected))
+    assert_same(stream, expected)
+
+
 def test_gradients_under_autocast(device):
     def loss(x, weight, bias):
         with torch.autocast(device, torch.float16):
@@ -99,7 +112,16 @@ def test_the_fp32_precision_reaches_a_compiled_function(kernels, precision):
 
 def test_schemas_and_fake_kernels_match_the_real_ones(kernels):
     x, weight, out = whole(2, 3, 8, device=kernels), whole(16, 8, device=kernels), whole(2, 3, 16, device=kernels)
+    layer = operands((2, 3), device=kernels)
+    tokens, gate_up, down, ids, shares = layer.values()
+    experts = (tokens, gate_up, None, down, None, ids, shares, 0, 5, None, None, None, None, 0.0, None)
+    groups = (tokens[0], gate_up, None, ids.flatten()[:5], _options.FLOAT_RESULT, None, 5)
     for operator, arguments in [
+        (OPERATORS.experts, experts),
+        (OPERATORS.experts_out, (torch.empty_like(tokens), *experts)),
+        (OPERATORS.grouped_linear, groups),
+        (OPERATORS.grouped_linear_out, (tokens.new_empty(3, 40), *groups)),
+        (OPERATORS.route, (x, 2, 0, 0, True, None, 1, 1, 1.0)),
         (OPERATORS.linear, (x, weight, _options.FLOAT_RESULT, None, None, 0.0, 5)),
         (OPERATORS.linear_out, (out, x, weight, 0)),
         (OPERATORS.matmul, (weight[0], x.mT, 0, 1.0)),

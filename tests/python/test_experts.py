@@ -1,9 +1,10 @@
 import pytest
 import torch
-from expert_layer import exact, extras, operands
-from support import assert_same, error
+from expert_layer import exact, extras, operands, quantized
+from support import Operators, assert_same, error
 
 import hotgemm
+from hotgemm import _options
 
 CLAMPED = hotgemm.ClampedSwiGLU(1.5, alpha=1.702, offset=1.0)
 TOLERANCE = {torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2, torch.float32: 1e-5}
@@ -104,6 +105,25 @@ def test_autocast(device):
     assert error(added, exact(**layer, residual=layer["x"])) < 2 * CLOSE
 
 
+@pytest.mark.parametrize("m", [1, 40])
+@pytest.mark.parametrize("name", ["dense"])
+def test_a_layer_is_one_operator(name, m, kernels):
+    layer = operands((m,), device=kernels)
+    layer |= extras(layer) | ({} if name == "dense" else quantized(layer, name))
+    with Operators() as called:
+        hotgemm.experts(**layer, constant_weight=True)
+    assert called.names == ["hotgemm::experts"]
+    assert called.flags == [_options.CONSTANT_WEIGHT]
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_batch_invariance(portable, kernels):
+    x, gate_up, down, ids, weights = operands((70,), device=kernels, hidden=200).values()
+    with hotgemm.options(batch_invariant=True, portable=portable):
+        first = [hotgemm.experts(x[:m], gate_up, down, ids[:m], weights[:m])[0] for m in (1, 3, 70)]
+    assert_same(first[1:], [first[0]] * 2)
+
+
 TRAINED = ("x", "gate_up", "down", "weights", "gate_up_bias", "down_bias", "residual", "gain")
 
 
@@ -147,8 +167,10 @@ def test_second_derivatives_and_forward_mode():
     assert torch.autograd.gradgradcheck(layer, tensors, fast_mode=True)
 
 
-def test_one_compiled_graph_serves_every_routing(device):
+@pytest.mark.parametrize("name", ["dense"])
+def test_one_compiled_graph_serves_every_routing(name, device):
     weights = operands((1,), device=device)
+    weights = weights if name == "dense" else quantized(weights, name)
     router = torch.randn(5, 48, device=device, dtype=torch.float16)
 
     def block(x):

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from expert_layer import exact, operands
+from support import error
 
 import hotgemm
 from hotgemm._ops import capi
@@ -72,6 +74,38 @@ def test_wrong_arguments_are_refused_as_linear_would():
         hotgemm.explain(meta(2, 8), meta(4, 8), card="Voodoo")
 
 
+def meta_layer(tokens, name):
+    stacks = [meta(128, 1536, 2048), meta(128, 2048, 768)]
+    stacks = stacks if name == "dense" else [hotgemm.quantize(each, name) for each in stacks]
+    return meta(tokens, 2048), *stacks, meta(tokens, 8, dtype=torch.int32), meta(tokens, 8, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("name", ["dense"])
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_a_layer_of_experts_has_a_plan_for_each_product(tokens, name):
+    layer = meta_layer(tokens, name)
+    plan = hotgemm.explain_experts(*layer, card="H100")
+    assert {plan["gate_up"]["kernel"], plan["down"]["kernel"]} <= set(capi.build_info()["kernels"])
+    assert plan["scratch_bytes"] < 1.2 * tokens * 8 * (2048 + 768) * 2
+    assert plan == capi.explain(capi.experts_problem(*layer), card="H100")
+    assert plan["plan"] in [each["plan"] for each in capi.list_plans(capi.experts_problem(*layer), card="H100")]
+
+
+def test_a_grouped_product_has_a_plan():
+    call = meta(300, 512), meta(6, 256, 512), meta(6, dtype=torch.int64)
+    plan = hotgemm.explain_grouped_linear(*call, activation="swiglu", card="H100")
+    assert plan["kernel"] in capi.build_info()["kernels"]
+    assert plan == capi.explain(capi.grouped_problem(*call, activation="swiglu"), card="H100")
+
+
+def test_what_pytorch_does_for_experts_is_told():
+    x, gate_up, down, ids, weights = meta_layer(6, "dense")
+    floats = hotgemm.explain_experts(x.float(), gate_up.float(), down.float(), ids, weights, card="H100")
+    assert floats["kernel"] == "pytorch"
+    uneven = meta(2, 4, 2048)[:, :3], gate_up, down, ids.view(2, 3, 8), weights.view(2, 3, 8)
+    assert hotgemm.explain_experts(*uneven, card="H100")["pytorch_copies"] == ["x"]
+
+
 def test_without_a_card_the_plan_is_for_this_gpu(gpu):
     x, weight = (torch.empty(rows, 512, device=gpu, dtype=torch.float16) for rows in (8, 256))
     assert hotgemm.explain(x, weight) == capi.explain(capi.problem(x, weight))
@@ -82,3 +116,11 @@ def test_the_c_api_runs_a_plan_of_ones_choice(gpu):
     problem = capi.problem(x, weight, out)
     capi.gemm(problem, capi.Options(plan=capi.list_plans(problem)[-1]["plan"]))
     assert out.unique().tolist() == [512]
+
+
+def test_the_c_api_runs_a_layers_plan_of_ones_choice(gpu):
+    layer = operands((9,), device=gpu)
+    out = torch.empty_like(layer["x"])
+    problem = capi.experts_problem(**layer, out=out)
+    capi.gemm(problem, capi.Options(plan=capi.list_plans(problem)[-1]["plan"]))
+    assert error(out, exact(**layer)) < 2e-3

@@ -1,10 +1,11 @@
-"""DTensor operands on two gloo ranks, whose local products run on the twin."""
+"""DTensor operands and expert parallelism on two gloo ranks, whose local products run on the twin."""
 
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
+from expert_layer import exact, extras, operands
 from support import assert_same, error, whole
 
 import hotgemm
@@ -76,6 +77,17 @@ def check_gradients_and_compiled_code(shard, Shard, Replicate, Partial):  # noqa
     assert_same([each.grad.full_tensor() for each in sharded], [each.grad for each in plain])
 
 
+def check_expert_parallelism(rank):
+    """Each rank holds half of the experts, and the others' ids fall outside its range."""
+    layer = operands((9,), device="cpu", experts=6)
+    layer |= extras(layer)
+    own = {name: layer[name].chunk(RANKS)[rank] for name in ("gate_up", "down", "gate_up_bias", "down_bias")}
+    own |= {"ids": layer["ids"] - rank * len(own["down"]), "residual": layer["residual"] if rank == 0 else None}
+    total = hotgemm.experts(**layer | own, out=torch.empty(9, 48))
+    dist.all_reduce(total)
+    assert error(total, exact(**layer)) < 1e-3
+
+
 def run_rank(rank, store):
     from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
@@ -86,6 +98,7 @@ def run_rank(rank, store):
     torch.manual_seed(0)
     for check in (check_gradients_and_compiled_code, check_linear, check_matmul):
         check(lambda tensor, placement: distribute_tensor(tensor, mesh, [placement]), Shard, Replicate, Partial)
+    check_expert_parallelism(rank)
     dist.barrier()
     os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 

@@ -5,7 +5,8 @@ import ctypes
 
 import pytest
 import torch
-from support import assert_same, reference, whole
+from expert_layer import exact, extras, operands
+from support import assert_same, error, reference, whole
 
 import hotgemm
 from hotgemm._ops import capi
@@ -122,17 +123,43 @@ def test_constant_weight_changes_no_bit_of_a_chain(m, gpu):
         assert_same(overlapped, chain(overlap=False))
 
 
+@pytest.mark.parametrize("m", [1, 12, 700])
+def test_one_graph_serves_every_routing(m, gpu):
+    x, gate_up, down, *_ = operands((m,), device=gpu, experts=16, hidden=512, intermediate=256).values()
+    router, skew = torch.randn(16, 512, device=gpu).half() / 20, torch.zeros(16, device=gpu)
+    torch.cuda.synchronize()
+
+    def block():
+        routing = hotgemm.route(hotgemm.linear(x, router, skew, out_dtype=torch.float32, constant_weight=True), 3)
+        return routing, hotgemm.experts(x, gate_up, down, *routing, residual=x, constant_weight=True)
+
+    graph, (routing, y) = captured(block)
+    for deviation in (0, 3, 30):
+        x.normal_()
+        skew.normal_(0, deviation)
+        graph.replay()
+        assert error(y, exact(x, gate_up, down, *routing, residual=x)) < 2e-3
+        assert_same((routing, y), block())
+
+
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_only_our_kernels_run(gpu):
     x, weight, floats = whole(4, 6, 264, device=gpu), whole(128, 264, device=gpu), torch.ones(96, 96, device=gpu)
+    layer = operands((2, 3), device=gpu)
+    layer |= extras(layer)
+    offsets = torch.arange(5, device=gpu)
+    torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         hotgemm.linear(x, weight, weight[:, 0], rms_norm=(x[0, 0], 1e-6), activation="swiglu", residual=x[..., :64])
         hotgemm.linear(x[:, 1:, 1:], weight[:, 1:])
         hotgemm.matmul(x.mT, x)
         hotgemm.matmul(floats, floats)
+        hotgemm.route(floats, 4)
+        hotgemm.experts(**layer)
+        hotgemm.grouped_linear(layer["x"][0], layer["gate_up"], offsets)
         torch.cuda.synchronize()
     launched = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    assert len(launched) >= 4
+    assert len(launched) >= 7
     assert [name for name in launched if "hotgemm" not in name] == []
 
 

@@ -22,9 +22,9 @@ def _map_linear(operator: Any, info: Any, dimensions: Dimensions, *arguments: An
     for name, dimension in mapped.items():
         named[name] = named[name].movedim(dimension, 0)
 
-    if mapped.keys() <= {"x", "residual"} and "x" in mapped and named["x"].dim() > 1:
-        if "residual" in mapped:
-            named["residual"] = _with_rank(named["residual"], named["x"].dim())
+    if mapped.keys() <= {"x", "residual", "x_scales"} and "x" in mapped and named["x"].dim() > 1:
+        for name in mapped:
+            named[name] = _with_rank(named[name], named["x"].dim())
         return operator(**named), 0
     samples = (named | {name: named[name][index] for name in mapped} for index in range(info.batch_size))
     return torch.stack([operator(**sample) for sample in samples]), 0

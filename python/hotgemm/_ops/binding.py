@@ -13,6 +13,7 @@ from . import libraries
 
 if TYPE_CHECKING:
     from .._linear import Weight
+    from .._quantized.weight import QuantizedWeight
 
 torch.ops.load_library(str(libraries.find("libhotgemm_torch.so")))
 
@@ -22,13 +23,13 @@ quantize: Callable[..., None] = OPERATORS.quantize.default
 unpack: Callable[..., None] = OPERATORS.unpack.default
 _pack: Callable[..., Tensor] = OPERATORS.pack.default
 
-# An overload's __call__ only passes its arguments on to _op, at a tenth of a call's host time. Dynamo needs the former.
-_linear: Any = OPERATORS.linear.default
-_linear_out: Any = OPERATORS.linear_out.default
-_quantized_linear: Any = OPERATORS.quantized_linear.default
-_quantized_linear_out: Any = OPERATORS.quantized_linear_out.default
-_matmul: Any = OPERATORS.matmul.default
-_matmul_out: Any = OPERATORS.matmul_out.default
+# Each product's operator that allocates its result, and the one that writes `out`.
+_LINEAR = OPERATORS.linear.default, OPERATORS.linear_out.default
+_QUANTIZED_LINEAR = OPERATORS.quantized_linear.default, OPERATORS.quantized_linear_out.default
+_MATMUL = OPERATORS.matmul.default, OPERATORS.matmul_out.default
+_EXPERTS = OPERATORS.experts.default, OPERATORS.experts_out.default
+_GROUPED_LINEAR = OPERATORS.grouped_linear.default, OPERATORS.grouped_linear_out.default
+_ROUTE = OPERATORS.route.default, None
 
 
 class Rest(NamedTuple):
@@ -40,38 +41,63 @@ class Rest(NamedTuple):
     activation: int = 0
     residual: Tensor | None = None
     clamp: list[float] | None = None
+    x_scales: Tensor | None = None  # only with a quantized weight
+
+
+class Layer(NamedTuple):
+    """The arguments of the `experts` operators, as src/torch/experts.cpp defines them, but for the weights' packing."""
+
+    x: Tensor
+    gate_up: Weight
+    down: Weight
+    ids: Tensor
+    weights: Tensor
+    flags: int
+    activation: int
+    clamp: list[float] | None
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    gain: Tensor | None
+    eps: float
+    residual: Tensor | None
+
+
+class Groups(NamedTuple):
+    """Likewise for `grouped_linear` and src/torch/grouped.cpp."""
+
+    x: Tensor
+    weight: Weight
+    offsets: Tensor
+    flags: int
+    bias: Tensor | None = None
+    activation: int = 0
+    clamp: list[float] | None = None
 
 
 def linear(out: Tensor | None, x: Tensor, weight: Weight, flags: int, rest: tuple[Any, ...]) -> Tensor:
     """`rest` is the start of a `Rest`, as far as it differs from the defaults."""
     if isinstance(weight, Tensor):
-        returning, writing, arguments = _linear, _linear_out, (x, weight, flags, *rest)
-    elif isinstance(packed := weight._stored, Tensor):
-        returning, writing = _quantized_linear, _quantized_linear_out
-        arguments = (x, packed, *weight._for_operators, flags, *rest)
-    else:
-        raise RuntimeError(f"hotgemm: weight must be on {x.device} like x, but is on {weight.device}")
-    try:
-        if out is None:
-            result: Tensor = (returning if is_dynamo_compiling() else returning._op)(*arguments)
-            return result
-        (writing if is_dynamo_compiling() else writing._op)(out, *arguments)
-    except RuntimeError as error:
-        _raise_if_out_of_memory(error)
-        raise
-    return _mark_written(out)
+        return _call(_LINEAR, out, (x, weight, flags, *rest))
+    return _call(_QUANTIZED_LINEAR, out, (x, _packed("weight", weight, x), *weight._for_operators, flags, *rest))
 
 
 def matmul(out: Tensor | None, a: Tensor, b: Tensor, flags: int, alpha: float, beta: float) -> Tensor:
-    try:
-        if out is None:
-            result: Tensor = (_matmul if is_dynamo_compiling() else _matmul._op)(a, b, flags, alpha)
-            return result
-        (_matmul_out if is_dynamo_compiling() else _matmul_out._op)(out, a, b, flags, alpha, beta)
-    except RuntimeError as error:
-        _raise_if_out_of_memory(error)
-        raise
-    return _mark_written(out)
+    return _call(_MATMUL, out, (a, b, flags, alpha) if out is None else (a, b, flags, alpha, beta))
+
+
+def experts(out: Tensor | None, layer: Layer) -> Tensor:
+    x, gate_up, down, *rest = layer
+    return _call(_EXPERTS, out, (x, *_stack("gate_up", gate_up, x), *_stack("down", down, x), *rest))
+
+
+def grouped_linear(out: Tensor | None, groups: Groups) -> Tensor:
+    x, weight, *rest = groups
+    return _call(_GROUPED_LINEAR, out, (x, *_stack("weight", weight, x), *rest))
+
+
+def route(*arguments: Any) -> tuple[Tensor, Tensor]:
+    ids, weights = _call(_ROUTE, None, arguments)
+    return ids, weights
 
 
 def pack(*plain_form: int | Tensor | None) -> Tensor:
@@ -89,14 +115,52 @@ def explain(card: str, out: Tensor | None, x: Tensor, weight: Weight, flags: int
     return str(OPERATORS.explain_quantized_linear(card, out, *operands, flags, *rest))
 
 
+def explain_experts(card: str, out: Tensor | None, layer: Layer) -> str:
+    x, gate_up, down, *rest = layer
+    return str(OPERATORS.explain_experts(card, out, x, *_planned_stack(gate_up), *_planned_stack(down), *rest))
+
+
+def explain_grouped_linear(card: str, out: Tensor | None, groups: Groups) -> str:
+    x, weight, *rest = groups
+    return str(OPERATORS.explain_grouped_linear(card, out, x, *_planned_stack(weight), *rest))
+
+
+def _call(operators: tuple[Any, Any], out: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
+    # An overload's __call__ only passes its arguments on to _op, at a tenth of a call's host time. Dynamo needs it.
+    returning, writing = operators
+    try:
+        if out is None:
+            result: Tensor = (returning if is_dynamo_compiling() else returning._op)(*arguments)
+            return result
+        (writing if is_dynamo_compiling() else writing._op)(out, *arguments)
+    except RuntimeError as error:
+        _raise_if_out_of_memory(error)
+        raise
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(out)  # so that autograd notices, if it has saved this tensor
+    return out
+
+
+def _packed(name: str, weight: QuantizedWeight, x: Tensor) -> Tensor:
+    if not isinstance(packed := weight._stored, Tensor):
+        raise RuntimeError(f"hotgemm: {name} must be on {x.device} like x, but is on {weight.device}")
+    return packed
+
+
+def _stack(name: str, weight: Weight, x: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
+    """A tensor and its packing."""
+    if isinstance(weight, Tensor):
+        return weight, None
+    return _packed(name, weight, x), (weight._header.experts, *weight._for_operators)
+
+
+def _planned_stack(weight: Weight) -> tuple[Tensor, tuple[int, ...] | None]:
+    if isinstance(weight, Tensor):
+        return weight, None
+    return weight._any_tensor(), (weight._header.experts, *weight._for_operators)
+
+
 def _raise_if_out_of_memory(error: RuntimeError) -> None:
     """An exception's class does not cross PyTorch's stable ABI, so src/torch/tensors.cpp says it in words."""
     if "CUDA out of memory" in str(error):
         raise torch.OutOfMemoryError(str(error)) from None
-
-
-def _mark_written(out: Tensor) -> Tensor:
-    """Lets autograd notice that an operator has overwritten a tensor which it may have saved."""
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(out)
-    return out

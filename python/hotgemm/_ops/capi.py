@@ -5,14 +5,18 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import _activations
 from . import libraries
 
+if TYPE_CHECKING:
+    from .._linear import Weight
+
 DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
+_ALL_DTYPES = DTYPES | {torch.int32: 4, torch.int64: 5, torch.int8: 6, torch.float8_e4m3fn: 7}
 
 _INVALID_ARGUMENT = 1
 
@@ -54,7 +58,45 @@ class Problem(ctypes.Structure):
         ("activation", ctypes.c_int32),
         ("quantization", Quantization),
         ("clamp", Clamp),
+        ("x_scales", Matrix),
     )
+
+
+class ExpertsProblem(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        *((name, ctypes.c_int64) for name in ("tokens", "top_k", "experts", "hidden", "intermediate")),
+        *((name, Matrix) for name in ("x", "ids", "weights", "out", "gate_up", "down")),
+        ("gate_up_quantization", Quantization),
+        ("down_quantization", Quantization),
+        *((name, Matrix) for name in ("gate_up_bias", "down_bias", "residual", "norm_gain")),
+        ("norm_epsilon", ctypes.c_float),
+        ("activation", ctypes.c_int32),
+        ("clamp", Clamp),
+        ("reserved", ctypes.c_int32),
+    )
+
+
+class GroupedProblem(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        *((name, ctypes.c_int64) for name in ("groups", "m", "n", "k")),
+        *((name, Matrix) for name in ("x", "weight", "offsets", "bias", "out")),
+        ("quantization", Quantization),
+        ("activation", ctypes.c_int32),
+        ("clamp", Clamp),
+        ("reserved", ctypes.c_int32),
+    )
+
+
+AnyProblem = Problem | ExpertsProblem | GroupedProblem
+
+# The function that runs each kind of problem, and how the names of its companions start.
+_FUNCTIONS: dict[type[AnyProblem], tuple[str, str]] = {
+    Problem: ("hotgemm_gemm", "hotgemm_"),
+    ExpertsProblem: ("hotgemm_experts", "hotgemm_experts_"),
+    GroupedProblem: ("hotgemm_grouped", "hotgemm_grouped_"),
+}
 
 
 class Options(ctypes.Structure):
@@ -80,7 +122,7 @@ class Options(ctypes.Structure):
 
 def problem(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Weight,
     out: torch.Tensor | None = None,
     *,
     bias: torch.Tensor | None = None,
@@ -89,6 +131,7 @@ def problem(
     activation: _activations.Activation | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
+    x_scales: torch.Tensor | None = None,
 ) -> Problem:
     """Describes `x[m, k] @ weight[n, k].T`, where any matrix may have one batch dimension in front.
 
@@ -101,7 +144,6 @@ def problem(
     if out is None:
         out = torch.empty(batch, m, _activations.columns(code, n), dtype=x.dtype, device="meta")
     gain, epsilon = rms_norm or (None, 0.0)
-    operands = {"x": x, "weight": weight, "bias": bias, "out": out, "residual": residual, "norm_gain": gain}
     return Problem(
         size=ctypes.sizeof(Problem),
         batch=batch,
@@ -112,18 +154,81 @@ def problem(
         beta=beta,
         norm_epsilon=epsilon,
         activation=code,
+        quantization=_quantization(weight),
         clamp=Clamp(*clamp or ()),
-        **{name: _matrix(tensor, slot) for slot, (name, tensor) in enumerate(operands.items()) if tensor is not None},
+        **_matrices(x=x, weight=weight, bias=bias, out=out, residual=residual, norm_gain=gain, x_scales=x_scales),
     )
 
 
-def _matrix(tensor: torch.Tensor, slot: int) -> Matrix:
+def experts_problem(
+    x: torch.Tensor,
+    gate_up: Weight,
+    down: Weight,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    activation: _activations.Activation | None = "swiglu",
+    rms_norm: tuple[torch.Tensor, float] | None = None,
+    **addends: torch.Tensor | None,
+) -> ExpertsProblem:
+    """Like `problem`, for `hotgemm.experts` with a matrix as x. `addends` are the biases and the residual."""
+    (tokens, top_k), (experts, hidden, intermediate) = ids.shape, down.shape
+    code, clamp = _activations.encode(activation)
+    out = torch.empty(x.shape, dtype=x.dtype, device="meta") if out is None else out
+    gain, epsilon = rms_norm or (None, 0.0)
+    return ExpertsProblem(
+        *(ctypes.sizeof(ExpertsProblem), tokens, top_k, experts, hidden, intermediate),
+        gate_up_quantization=_quantization(gate_up),
+        down_quantization=_quantization(down),
+        norm_epsilon=epsilon,
+        activation=code,
+        clamp=Clamp(*clamp or ()),
+        **_matrices(x=x, ids=ids, weights=weights, out=out, gate_up=gate_up, down=down, norm_gain=gain, **addends),
+    )
+
+
+def grouped_problem(
+    x: torch.Tensor,
+    weight: Weight,
+    offsets: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    bias: torch.Tensor | None = None,
+    activation: _activations.Activation | None = None,
+) -> GroupedProblem:
+    """Like `problem`, for `hotgemm.grouped_linear`."""
+    m, (groups, n, k) = len(x), weight.shape
+    code, clamp = _activations.encode(activation)
+    if out is None:
+        out = torch.empty(m, _activations.columns(code, n), dtype=x.dtype, device="meta")
+    return GroupedProblem(
+        *(ctypes.sizeof(GroupedProblem), groups, m, n, k),
+        quantization=_quantization(weight),
+        activation=code,
+        clamp=Clamp(*clamp or ()),
+        **_matrices(x=x, weight=weight, offsets=offsets, bias=bias, out=out),
+    )
+
+
+def _quantization(weight: Weight) -> Quantization:
+    if isinstance(weight, torch.Tensor):
+        return Quantization()
+    return Quantization(weight._header.traits.code, weight._header.group_size, weight._header.reordered)
+
+
+def _matrices(**operands: Weight | None) -> dict[str, Matrix]:
+    return {name: _matrix(each, slot) for slot, (name, each) in enumerate(operands.items()) if each is not None}
+
+
+def _matrix(operand: Weight, slot: int) -> Matrix:
     # A meta tensor's address is its offset alone. Each slot gets a distant base, so that no two seem to overlap.
-    base = (slot + 1) << 48 if tensor.is_meta else 0
-    tensor = tensor[(None,) * (3 - tensor.dim())]
-    batch_stride, row_stride, column_stride = tensor.stride()
-    address = base + tensor.data_ptr()
-    return Matrix(address, DTYPES[tensor.dtype], batch_stride if len(tensor) > 1 else 0, row_stride, column_stride)
+    base = (slot + 1) << 48 if operand.device.type == "meta" else 0
+    if not isinstance(operand, torch.Tensor):
+        return Matrix(base + operand._any_tensor().data_ptr())
+    tensor = operand[(None,) * (3 - operand.dim())]
+    batch_stride, *strides = tensor.stride()
+    return Matrix(base + tensor.data_ptr(), _ALL_DTYPES[tensor.dtype], batch_stride if len(tensor) > 1 else 0, *strides)
 
 
 def build_info() -> dict[str, Any]:
@@ -131,34 +236,39 @@ def build_info() -> dict[str, Any]:
     return info
 
 
-def explain(problem: Problem, options: Options | None = None, card: str | None = None) -> dict[str, Any]:
+def explain(problem: AnyProblem, options: Options | None = None, card: str | None = None) -> dict[str, Any]:
     """The plan for the current device, or for a card such as "H100", which needs no GPU."""
-    plan: dict[str, Any] = _ask(_library().hotgemm_explain, problem, options, card)
+    plan: dict[str, Any] = _ask("explain", problem, options, card)
     return plan
 
 
-def list_plans(problem: Problem, options: Options | None = None, card: str | None = None) -> list[dict[str, Any]]:
+def list_plans(problem: AnyProblem, options: Options | None = None, card: str | None = None) -> list[dict[str, Any]]:
     """Every plan that the planner considers, the most promising first."""
-    plans: list[dict[str, Any]] = _ask(_library().hotgemm_list_plans, problem, options, card)
+    plans: list[dict[str, Any]] = _ask("list_plans", problem, options, card)
     return plans
 
 
-def scratch_bytes(problem: Problem, options: Options | None = None) -> int:
+def scratch_bytes(problem: AnyProblem, options: Options | None = None) -> int:
     needed = ctypes.c_size_t()
-    _check(_library().hotgemm_scratch_bytes(problem, options, needed))
+    _check(_companion("scratch_bytes", problem)(problem, options, needed))
     return needed.value
 
 
-def gemm(problem: Problem, options: Options | None = None) -> None:
-    """Enqueues the product on PyTorch's current device and stream, with scratch from PyTorch's allocator."""
+def gemm(problem: AnyProblem, options: Options | None = None) -> None:
+    """Enqueues the problem on PyTorch's current device and stream, with scratch from PyTorch's allocator."""
     scratch = torch.empty(scratch_bytes(problem, options), dtype=torch.uint8, device="cuda")
     stream = torch.cuda.current_stream().cuda_stream
-    _check(_library().hotgemm_gemm(problem, options, scratch.data_ptr(), len(scratch), stream))
+    enqueue = getattr(_library(), _FUNCTIONS[type(problem)][0])
+    _check(enqueue(problem, options, scratch.data_ptr(), len(scratch), stream))
 
 
-def _ask(function: Any, problem: Problem, options: Options | None, card: str | None) -> Any:
+def _companion(name: str, problem: AnyProblem) -> Any:
+    return getattr(_library(), _FUNCTIONS[type(problem)][1] + name)
+
+
+def _ask(name: str, problem: AnyProblem, options: Options | None, card: str | None) -> Any:
     answer = ctypes.c_char_p()
-    _check(function(problem, options, None if card is None else card.encode(), answer))
+    _check(_companion(name, problem)(problem, options, None if card is None else card.encode(), answer))
     return json.loads(ctypes.string_at(answer))
 
 
@@ -171,10 +281,11 @@ def _check(status: int) -> None:
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(libraries.find("libhotgemm.so")))
-    call = (ctypes.POINTER(Problem), ctypes.POINTER(Options))
-    library.hotgemm_scratch_bytes.argtypes = (*call, ctypes.POINTER(ctypes.c_size_t))
-    library.hotgemm_gemm.argtypes = (*call, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
-    library.hotgemm_explain.argtypes = (*call, ctypes.c_char_p, ctypes.POINTER(ctypes.c_char_p))
-    library.hotgemm_list_plans.argtypes = library.hotgemm_explain.argtypes
+    for kind, (enqueue, prefix) in _FUNCTIONS.items():
+        call = (ctypes.POINTER(kind), ctypes.POINTER(Options))
+        getattr(library, enqueue).argtypes = (*call, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+        getattr(library, prefix + "scratch_bytes").argtypes = (*call, ctypes.POINTER(ctypes.c_size_t))
+        for name in ("explain", "list_plans"):
+            getattr(library, prefix + name).argtypes = (*call, ctypes.c_char_p, ctypes.POINTER(ctypes.c_char_p))
     library.hotgemm_last_error.restype = library.hotgemm_build_info.restype = ctypes.c_char_p
     return library

@@ -44,6 +44,41 @@ def _matmul_out(out: Shape, a: Shape, *rest: Any, **keywords: Any) -> int:
     return 2 * math.prod(out) * a[-1]
 
 
+@register_flop_formula(OPERATORS.experts)
+def _experts(
+    x: Shape,
+    gate_up: Shape,
+    gate_up_packing: Shape | None,
+    down: Shape,
+    down_packing: Shape | None,
+    ids: Shape,
+    *rest: Any,
+    **keywords: Any,
+) -> int:
+    """Every slot counts, since the host does not know which ids are out of range."""
+    return 2 * math.prod(ids) * (_expert_size(gate_up, gate_up_packing) + _expert_size(down, down_packing))
+
+
+@register_flop_formula(OPERATORS.grouped_linear)
+def _grouped_linear(x: Shape, weight: Shape, packing: Shape | None, *rest: Any, **keywords: Any) -> int:
+    return 2 * x[0] * _expert_size(weight, packing)
+
+
+@register_flop_formula(OPERATORS.experts_out)
+def _experts_out(out: Shape, *arguments: Any, **keywords: Any) -> int:
+    return int(_experts(*arguments))
+
+
+@register_flop_formula(OPERATORS.grouped_linear_out)
+def _grouped_linear_out(out: Shape, *arguments: Any, **keywords: Any) -> int:
+    return int(_grouped_linear(*arguments))
+
+
+def _expert_size(weight: Shape, packing: Shape | None) -> int:
+    """Both start with E, N and K."""
+    return math.prod((packing or weight)[1:3])
+
+
 @register_flop_formula([groups.OPERATORS.multiply_each, groups.OPERATORS.sum_each])
 def _each_group(a: Shape, b: Shape, *rest: Any, **keywords: Any) -> int:
     return 2 * math.prod(a) * b[1]

@@ -1,7 +1,8 @@
 """The grouped product with a gradient, for the calls of `experts` and `grouped_linear` that no one operator computes.
 
-`ends` holds each group's last row plus one: it does not fall, and stays within the rows. PyTorch's part is a loop that
-reads it on the host. That loop lies inside operators, so `torch.compile` sees no shape that depends on values.
+`ends` holds each group's last row plus one: it does not fall, and stays within the rows. With `flags`, our kernels
+multiply by the weight. All else is a loop of PyTorch's products, which reads `ends` on the host. That loop lies inside
+operators, so `torch.compile` sees no shape that depends on values.
 """
 
 from __future__ import annotations
@@ -13,28 +14,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _activations, _routing
-from . import autograd, unfused
+from .. import _activations, _options, _routing
+from . import autograd, binding, unfused
 
 if TYPE_CHECKING:
     from .._linear import Weight
 
 
 def linear(
-    x: Tensor, weight: Weight, ends: Tensor, bias: Tensor | None, activation: _activations.Activation | None
+    x: Tensor,
+    weight: Weight,
+    ends: Tensor,
+    bias: Tensor | None,
+    activation: _activations.Activation | None,
+    flags: int | None,
 ) -> Tensor:
     """In fp32 at least. Rows past the last end stay zero: their bias is, and every activation keeps it."""
-    y = _product(x, weight, ends)
+    y = _product(x, weight, ends, flags)
     if bias is not None:
         group_of_row = torch.searchsorted(ends, torch.arange(x.shape[0], device=x.device), right=True)
         y = y + F.pad(bias.to(y.dtype).expand(weight.shape[:2]), (0, 0, 0, 1))[group_of_row]
     return y if activation is None else _activations.apply(activation, y)
 
 
-def _product(x: Tensor, weight: Weight, ends: Tensor) -> Tensor:
+def _product(x: Tensor, weight: Weight, ends: Tensor, flags: int | None) -> Tensor:
     if _routing.in_forward_mode():  # for the reasons in autograd.py
         return _multiply_each(x, weight, ends)
-    result: Tensor = _Product.apply(x, weight, ends)
+    result: Tensor = _Product.apply(x, weight, ends, flags)
     return result
 
 
@@ -42,7 +48,9 @@ class _Product(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, weight: Weight, ends: Tensor) -> Tensor:
+    def forward(x: Tensor, weight: Weight, ends: Tensor, flags: int | None) -> Tensor:
+        if flags is not None:
+            return binding.grouped_linear(None, binding.Groups(x, weight, ends, flags | _options.FLOAT_RESULT))
         if not isinstance(weight, Tensor):
             if not (torch.compiler.is_compiling() or _routing.is_transformed() or x.is_meta):
                 return _multiply_each(x, weight, ends)  # dequantizes only the experts that have rows
@@ -52,10 +60,10 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weight, ends = inputs
+        x, weight, ends, flags = inputs
         dense, ctx.quantized = (weight, None) if isinstance(weight, Tensor) else (None, weight)
         ctx.save_for_backward(x if autograd.is_trained(dense) else None, dense, ends)
-        ctx.dtype = x.dtype
+        ctx.dtype, ctx.flags = x.dtype, flags and flags & ~_options.CONSTANT_WEIGHT
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -64,10 +72,10 @@ class _Product(torch.autograd.Function):
         of_x = of_weight = None
         if ctx.needs_input_grad[0]:
             weight = weight if ctx.quantized is None else ctx.quantized.dequantize(ctx.dtype)
-            of_x = _product(gradient, weight.mT, ends).to(ctx.dtype)
+            of_x = _product(gradient, weight.mT, ends, ctx.flags).to(ctx.dtype)
         if ctx.needs_input_grad[1]:
             of_weight = _outer_product(gradient, x, ends)
-        return of_x, of_weight, None
+        return of_x, of_weight, None, None
 
 
 def _outer_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
@@ -92,7 +100,7 @@ class _OuterProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         a, b, ends = ctx.saved_tensors
-        return _product(b, gradient, ends).to(a.dtype), _product(a, gradient.mT, ends).to(b.dtype), None
+        return _product(b, gradient, ends, None).to(a.dtype), _product(a, gradient.mT, ends, None).to(b.dtype), None
 
 
 def _spans(ends: Tensor) -> list[slice]:

@@ -12,13 +12,17 @@ from . import checks
 def dtype(first: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
     """The checked dtype of a product whose first operand is `first`."""
     if out is not None and not isinstance(out, Tensor):
-        raise TypeError(f"hotgemm: out must be a tensor, but is {type(out).__name__}")
-    if out is not None and out_dtype not in (None, out.dtype):
-        raise RuntimeError(f"hotgemm: out must be {out_dtype} as out_dtype says, but is {out.dtype}")
+        checks.tensors(out=out)
+    check_dtypes_agree(out, out_dtype)
     name, wanted = ("out_dtype", out_dtype or first.dtype) if out is None else ("out", out.dtype)
     if wanted not in (first.dtype, torch.float32):
         raise RuntimeError(f"hotgemm: {name} must be {first.dtype} like the operands, or float32, but is {wanted!r}")
     return wanted
+
+
+def check_dtypes_agree(out: Tensor | None, out_dtype: torch.dtype | None) -> None:
+    if out is not None and out_dtype not in (None, out.dtype):
+        raise RuntimeError(f"hotgemm: out must be {out_dtype} as out_dtype says, but is {out.dtype}")
 
 
 def flag(first: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _activations, _options
-from .binding import OPERATORS, Rest
+from .binding import Groups, Layer, Rest
 
 
 def _fake_linear(x: Tensor, weight: Tensor, flags: int, *rest: Any, **keywords: Any) -> Tensor:
@@ -29,18 +29,39 @@ def _fake_matmul(a: Tensor, b: Tensor, flags: int, alpha: float) -> Tensor:
     return a.new_empty((*batch, *a.shape[-2:-1], *columns), dtype=_result_dtype(a, flags))
 
 
+def _fake_experts(
+    x: Tensor, gate_up: Tensor, gate_up_packing: Any, down: Tensor, down_packing: Any, *rest: Any
+) -> Tensor:
+    return x.new_empty(x.shape, dtype=_result_dtype(x, Layer(x, gate_up, down, *rest).flags))
+
+
+def _fake_grouped_linear(x: Tensor, weight: Tensor, packing: list[int] | None, *rest: Any, **keywords: Any) -> Tensor:
+    groups = Groups(x, weight, *rest, **keywords)
+    columns = _activations.columns(groups.activation, (packing or weight.shape)[1])
+    return x.new_empty(x.shape[0], columns, dtype=_result_dtype(x, groups.flags))
+
+
+def _fake_route(logits: Tensor, top_k: int, *rest: Any) -> tuple[Tensor, Tensor]:
+    shape = (*logits.shape[:-1], top_k)
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+
+
 def _fake_write_to_out(*arguments: object, **keywords: object) -> None:
     return None
 
 
 def _result_dtype(first: Tensor, flags: int) -> torch.dtype:
-    return torch.float32 if flags & _options.FLOAT_RESULT else first.dtype
+    return _options.result_dtype(flags, first.dtype)
 
 
-torch.library.register_fake(OPERATORS.linear.default, _fake_linear)
-torch.library.register_fake(OPERATORS.matmul.default, _fake_matmul)
-torch.library.register_fake(OPERATORS.linear_out.default, _fake_write_to_out)
-torch.library.register_fake(OPERATORS.matmul_out.default, _fake_write_to_out)
-torch.library.register_fake(OPERATORS.quantized_linear.default, _fake_quantized_linear)
-torch.library.register_fake(OPERATORS.quantized_linear_out.default, _fake_write_to_out)
-torch.library.register_fake(OPERATORS.unpack.default, _fake_write_to_out)
+for _name, _fake in {
+    "linear": _fake_linear,
+    "quantized_linear": _fake_quantized_linear,
+    "matmul": _fake_matmul,
+    "experts": _fake_experts,
+    "grouped_linear": _fake_grouped_linear,
+}.items():
+    torch.library.register_fake(f"hotgemm::{_name}", _fake)
+    torch.library.register_fake(f"hotgemm::{_name}_out", _fake_write_to_out)
+torch.library.register_fake("hotgemm::route", _fake_route)
+torch.library.register_fake("hotgemm::unpack", _fake_write_to_out)
