@@ -46,6 +46,8 @@ def linear(
             has it: `[..., 1]`, or `[..., ceil(K / 128)]` for "fp8_block". `out_dtype` may then be float16, bfloat16 or
             float32, and is by default the weight's `dtype`.
     """
+    if isinstance(weight, QuantizedWeight) and weight._is_stack:
+        raise RuntimeError(f"hotgemm: weight must have shape [N, K], but is {weight}: experts takes a stack")
     if not (isinstance(x, Tensor) and isinstance(weight, _WEIGHT_KINDS)):
         checks.tensors(x=x)
         check_weight("weight", weight)

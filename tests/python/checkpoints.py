@@ -65,6 +65,11 @@ def gptq(n=8, k=64, size=32, word=0xF7654321):
     )
 
 
+def gptq8():
+    parts = {"qweight": filled(0xFF838000, 16, 8), "qzeros": filled(0x7F7F7F7F, 2, 2)}
+    return gptq().changed({"bits": 8, "sym": True}, **parts)
+
+
 def awq():
     return Sample(
         {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"},
@@ -89,6 +94,18 @@ def w4a16(**weights):
             "weight_scale": torch.full((8, 2), 0.5).bfloat16(),
             "weight_shape": torch.tensor([8, 64]),
         },
+    )
+
+
+def w8a16():
+    return w4a16(num_bits=8).changed(weight_packed=filled(0xFF838000, 8, 16))
+
+
+def w4a8():
+    """One code in a byte."""
+    return Sample(
+        scheme("int-quantized", {"dynamic": True, "strategy": "token"}, num_bits=4, strategy="group", group_size=32),
+        {"weight": torch.tensor([[-7, -6, -5, -4, -3, -2, -1, 7] * 8]).char(), "weight_scale": torch.full((1, 2), 0.5)},
     )
 
 
@@ -117,6 +134,40 @@ def auto_round(packing="auto_round:auto_gptq"):
 
 def modelopt():
     return Sample({"quant_method": "modelopt", "quant_algo": "FP8"}, fp8_tensor().parts)
+
+
+def fp4_codes():
+    """A row of 32 columns that repeats 0.5, 1, 6 and -6."""
+    return torch.tensor([[0x21, 0xF7] * 8]).byte()
+
+
+def compressed_mxfp4():
+    return Sample(
+        scheme("mxfp4-pack-quantized", num_bits=4, type="float", strategy="group", group_size=32),
+        {"weight_packed": fp4_codes(), "weight_scale": torch.tensor([[125]]).byte()},
+    )
+
+
+def compressed_nvfp4(**weights):
+    return Sample(
+        scheme("nvfp4-pack-quantized", num_bits=4, type="float", strategy="tensor_group", group_size=16, **weights),
+        {"weight_packed": fp4_codes(), "weight_scale": fp8([0x44] * 2), "weight_global_scale": torch.tensor([4.0])},
+    )
+
+
+def modelopt_mxfp4():
+    parts = {"weight": fp4_codes(), "weight_scale": torch.tensor([[125]]).byte()}
+    return Sample({"quant_method": "modelopt", "quant_algo": "MXFP4"}, parts)
+
+
+def modelopt_nvfp4():
+    parts = {"weight": fp4_codes(), "weight_scale": fp8([0x44] * 2), "weight_scale_2": torch.tensor(0.25)}
+    return Sample({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}, parts)
+
+
+def deepseek_fp4():
+    parts = {"weight": torch.tensor([[33, -9] * 8]).char(), "scale": torch.tensor([[0.25]]).to(torch.float8_e8m0fnu)}
+    return Sample(fp8_blocks().settings | {"scale_fmt": "ue8m0"}, parts)
 
 
 def bitnet():

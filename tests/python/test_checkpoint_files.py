@@ -11,14 +11,22 @@ from checkpoints import (
     auto_round,
     awq,
     bitnet,
+    compressed_mxfp4,
+    compressed_nvfp4,
+    deepseek_fp4,
     filled,
     fp8,
     fp8_blocks,
     fp8_tensor,
     gptq,
+    gptq8,
     modelopt,
+    modelopt_mxfp4,
+    modelopt_nvfp4,
+    w4a8,
     w4a16,
     w8a8,
+    w8a16,
 )
 from safetensors.torch import save_file
 from support import assert_same
@@ -125,12 +133,12 @@ DAMAGE = {
     "too long a name": (lambda at: write_json(at / INDEX, {"weight_map": {"a": "b" * 999}}), "bbb is missing"),
     "endless nesting": (lambda at: (at / "config.json").write_text("[" * 10**5), "config.json, line 1"),
     "a folder for a config": (lambda at: (at / "quant_config.json").mkdir(), "quant_config.json: expected a JSON file"),
-    "ModelOpt's FP4": (
+    "ModelOpt's low-rank FP4": (
         lambda at: (
             write_json(at / "config.json", {}),
-            write_json(at / "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
+            write_json(at / "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4_SVD"}}),
         ),
-        'hf_quant_config.json: quantization.quant_algo .* "NVFP4"',
+        'hf_quant_config.json: quantization.quant_algo .* "NVFP4_SVD"',
     ),
 }
 
@@ -152,9 +160,8 @@ def test_a_missing_folder_is_named(tmp_path):
     ("sample", "key", "value"),
     [
         (gptq(), "quant_method", "bitsandbytes"),
-        (gptq(), "quant_method", "mxfp4"),
         (gptq(), "quant_method", None),
-        (gptq(), "bits", 8),
+        (gptq(), "bits", 3),
         (gptq(), "group_size", 16),
         (gptq(), "group_size", 0),
         (gptq(), "group_size", "many"),
@@ -174,7 +181,7 @@ def test_a_missing_folder_is_named(tmp_path):
         (auto_round(), "act_bits", 8),
         (auto_round(), "rotation_config", {"block_size": 32}),
         (auto_round(), "spinquant_config", {"r1": True}),
-        (auto_round(), "extra_config", {LAYER: {"bits": 8}}),
+        (auto_round(), "extra_config", {LAYER: {"bits": 2}}),
         (auto_round(), "extra_config", {"up_proj$": {"rotation_config": {"block_size": 32}}}),
         (awq(), "version", "gemv"),
         (awq(), "checkpoint_format", "gemv_fast"),
@@ -184,11 +191,11 @@ def test_a_missing_folder_is_named(tmp_path):
         (w4a16(), "moe_sparsity_config", {"method": "prune"}),
         (fp8_blocks(), "format", "float8_e5m2"),
         (fp8_blocks(), "weight_scale_semantics", "other"),
-        (modelopt(), "quant_algo", "NVFP4"),
-        (modelopt(), "quant_algo", "W8A16"),
+        (modelopt(), "quant_algo", "NVFP4_AWQ"),
+        (modelopt(), "quant_algo", "W8A8_SQ_PER_CHANNEL"),
         (bitnet().changed({"use_rms_norm": True}), "rms_norm_eps", -1),
         (awq(), "zero_point", False),
-        (w4a16(), "format", "nvfp4-pack-quantized"),
+        (w4a16(), "format", "mxfp6-pack-quantized"),
         (w4a16(), "transform_config", {"config_groups": {"u": {}}}),
         (w4a16(), "sparsity_config", {"format": "sparse-24-bitmask"}),
         (w4a16(), "config_groups", {"group_0": {"targets": ["Embedding"]}}),
@@ -210,8 +217,9 @@ def test_a_setting_that_is_wrong_or_unsupported_is_named(tmp_path, sample, key, 
         (w4a16(num_bits=3), "weights.num_bits"),
         (w4a16(type="float"), "weights.type"),
         (w4a16(strategy="tensor_group"), "weights.strategy"),
-        (w4a16(num_bits=8), "weights.strategy"),
-        (w8a8(symmetric=False), "weights.symmetric"),
+        (w8a8(type="float", symmetric=False), "weights.symmetric"),
+        (w8a8(type="float", strategy="group"), "weights.strategy"),
+        (compressed_nvfp4(symmetric=False), "weights.symmetric"),
         (w8a8(strategy="block"), "weights.strategy"),
         (w8a8({"num_bits": 4}), "input_activations.num_bits"),
     ],
@@ -239,6 +247,15 @@ def test_a_scheme_that_is_unsupported_is_named(tmp_path, sample, key):
         (w4a16().changed(weight_zero_point=filled(5, 1, 2)), "weight_zero_point must be"),
         (w4a16().changed(weight_shape=torch.tensor([8, 128])), r"weight_packed must have shape \[8, 16\]"),
         (w8a8().changed(weight_zero_point=torch.ones(1, 1).char()), "weight_zero_point must be all zeros"),
+        (gptq8().changed({"format": "gptq_v2"}), "qzeros holds zero points other than 128"),
+        (w4a8().changed(weight=torch.full((1, 64), 8).char()), "weight holds a value that needs more than 4 bits"),
+        (modelopt_nvfp4().changed(weight_scale=fp8([0x44, 0x7F])), "weight_scale holds a NaN"),
+        (modelopt_nvfp4().changed(weight_scale=fp8([0xFF, 0x44])), "weight_scale holds a NaN"),
+        (modelopt_nvfp4().changed(weight_scale=fp8([0x44])), r"weight_scale must have shape \[1, 2\]"),
+        (modelopt_nvfp4().changed(weight_scale_2=torch.tensor(torch.nan)), "weight_scale_2 holds a NaN"),
+        (compressed_nvfp4().changed(weight_global_scale=torch.zeros(1)), "weight_global_scale holds a zero"),
+        (compressed_mxfp4().changed(weight_scale=torch.tensor([[255]]).byte()), "weight_scale holds a NaN"),
+        (deepseek_fp4().changed(scale=torch.tensor([[0.3]])), "scale holds a number that .*e8m0.* lacks"),
         (fp8_tensor().changed(weight=fp8([0x38, 0xFF])), "weight holds a NaN"),
         (fp8_tensor().changed(pre_quant_scale=torch.ones(4)), "pre_quant_scale has no meaning"),
         (fp8_tensor().changed(output_scale=torch.ones(())), "output_scale has no meaning"),
@@ -263,8 +280,9 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, sample, cause):
 @pytest.mark.parametrize("name", get_args(Format))
 def test_a_nan_in_our_own_format_is_refused(tmp_path, name):
     sample = native(name)
-    sample.parts["weight_scales"].view(torch.uint8).fill_(0xFF)  # a NaN of any width
-    with pytest.raises(ValueError, match=f"{LAYER}.weight_scales holds a NaN"):
+    part = "block_scales" if "weight_block_scales" in sample.parts else "scales"
+    sample.parts[f"weight_{part}"].view(torch.uint8).fill_(0xFF)  # a NaN of any width
+    with pytest.raises(ValueError, match=f"{LAYER}.weight.*{part} holds a NaN"):
         sample.weight(tmp_path)
 
 
@@ -305,13 +323,20 @@ def test_a_file_of_one_nameless_layer(single):
     assert hotgemm.load_checkpoint(single)["weight"].shape == (8, 64)
 
 
-def test_experts_stacked_in_one_tensor_are_refused(tmp_path):
-    parts = {"gate_up_proj": fp8([0x38])[None], "gate_up_proj_scale_inv": torch.ones(1, 1, 1)}
-    with pytest.raises(ValueError, match=f"{LAYER}.gate_up_proj is quantized"):
+def test_a_quantized_parameter_of_no_layer_is_refused(tmp_path):
+    parts = {"table": fp8([0x38])[None], "table_scale_inv": torch.ones(1, 1, 1)}
+    with pytest.raises(ValueError, match=f"{LAYER}.table is quantized"):
         Sample(fp8_blocks().settings, parts).weight(tmp_path)
 
 
-@pytest.mark.parametrize("make", [gptq, awq, auto_round, modelopt, native, w4a16, w8a8, fp8_tensor, fp8_blocks, bitnet])
+@pytest.mark.filterwarnings("ignore:hotgemm.*16 bits")
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(gptq, gptq8, awq, auto_round, modelopt, native, w4a16, w4a8, w8a8, w8a16, fp8_tensor, fp8_blocks, bitnet),
+        *(compressed_mxfp4, compressed_nvfp4, modelopt_mxfp4, modelopt_nvfp4),
+    ],
+)
 def test_no_tensor_can_be_lost_retyped_or_reshaped_unnoticed(tmp_path, make):
     sample = make()
     for part, tensor in sample.parts.items():

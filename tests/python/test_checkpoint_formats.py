@@ -1,6 +1,7 @@
 """What each checkpoint format means: worked examples, random layers, and what the real packers write."""
 
 import contextlib
+import json
 import re
 import types
 
@@ -20,6 +21,8 @@ from hotgemm._quantized.weight import concatenate
 pytestmark = pytest.mark.filterwarnings("error:hotgemm")
 
 RAMP = [-3.5, -3, -2.5, -2, -1.5, -1, -0.5, 3.5]
+MXFP4, NVFP4 = [0.125, 0.25, 1.5, -1.5], [0.375, 0.75, 4.5, -4.5]
+on_the_cpu = pytest.mark.parametrize("device", ["cpu"])
 
 
 class TestWorkedExamples:
@@ -69,6 +72,52 @@ class TestWorkedExamples:
         matrix = sample.changed(weight_scale_inv=sample.parts["weight_scale_inv"].to(dtype)).matrix(tmp_path, device)
         assert [matrix[5, 200], matrix[130, 5], matrix[127, 127], matrix[128, 128]] == [0.75, 6, 1.5, 12]
 
+    @on_the_cpu
+    def test_8_bit_weights_alone(self, tmp_path, device):
+        v2 = checkpoints.gptq8().changed({"format": "gptq_v2"}, qzeros=filled(0x80808080, 2, 2))
+        for sample in (checkpoints.gptq8(), v2, checkpoints.w8a16()):
+            assert sample.matrix(tmp_path, device)[0, :4].tolist() == [-64, 0, 1.5, 63.5]
+
+    @on_the_cpu
+    def test_int8_without_activations_leaves_x_as_it_is(self, tmp_path, device):
+        modelopt = Sample({"quant_method": "modelopt", "quant_algo": "W8A16"}, checkpoints.w8a8().parts)
+        x = torch.tensor([2.5, -5, 7.5], device=device).half()
+        for sample in (checkpoints.w8a8(None), modelopt):
+            assert hotgemm.linear(x, sample.weight(tmp_path, device)).item() == 308.75
+
+    def test_w4a8_is_int4(self, tmp_path, device):
+        unpacked = checkpoints.w4a8()
+        for sample in (unpacked, Sample(unpacked.settings | {"format": "pack-quantized"}, checkpoints.w4a16().parts)):
+            with pytest.warns(UserWarning, match="keeps them in 16 bits"):
+                assert sample.matrix(tmp_path, device)[0, :8].tolist() == RAMP
+
+    @on_the_cpu
+    def test_mxfp4(self, tmp_path, device):
+        for sample in (checkpoints.compressed_mxfp4(), checkpoints.modelopt_mxfp4()):
+            assert sample.matrix(tmp_path, device).tolist() == [MXFP4 * 8]
+        with pytest.warns(UserWarning, match="keeps them in 16 bits"):
+            assert checkpoints.deepseek_fp4().matrix(tmp_path, device).tolist() == [MXFP4 * 8]
+
+    @on_the_cpu
+    def test_nvfp4(self, tmp_path, device):
+        for sample in (checkpoints.compressed_nvfp4(), checkpoints.modelopt_nvfp4()):
+            assert sample.matrix(tmp_path, device).tolist() == [NVFP4 * 8]
+        beside_fp8 = Sample(checkpoints.fp8_blocks().settings, checkpoints.modelopt_nvfp4().parts)
+        with pytest.warns(UserWarning, match="keeps them in 16 bits"):
+            assert beside_fp8.matrix(tmp_path, device).tolist() == [NVFP4 * 8]
+
+    def test_modelopts_int4(self, tmp_path, device):
+        parts = {"weight": torch.tensor([[0xE1, 0x78]]).byte(), "weight_scale": torch.full((2, 1), 0.5)}
+        for size in ({"group_size": 128}, {"config_groups": {"group_0": {"weights": {"group_size": 128}}}}):
+            sample = Sample({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"} | size, parts)
+            assert sample.matrix(tmp_path, device).tolist() == [[0.5, -4], [-1, 3.5]]
+
+    def test_mxfp8_is_refused(self, tmp_path):
+        parts = {"weight": checkpoints.fp8([0x38, 0xC4, 0x7E, 0x3C]), "weight_scale": torch.tensor([[125]]).byte()}
+        settings = checkpoints.scheme("mxfp8-quantized", type="float", strategy="group", group_size=32)
+        with pytest.raises(ValueError, match=r'format must be .* but is "mxfp8-quantized"'):
+            Sample(settings, parts).weight(tmp_path)
+
     @pytest.mark.parametrize(("linear_class", "scale"), [(None, 0.25), ("bitlinear", 0.25), ("autobitlinear", 4)])
     def test_bitnet(self, tmp_path, device, linear_class, scale):
         matrix = checkpoints.bitnet().changed({"linear_class": linear_class}).matrix(tmp_path, device)
@@ -77,11 +126,11 @@ class TestWorkedExamples:
 
 @pytest.mark.parametrize("size", [32, 96, 128, 256, -1])
 @pytest.mark.parametrize("method", ["gptq", "gptq scattered", "awq", "w4a16", "w4a16 scattered"])
-def test_a_random_4_bit_layer_multiplies_exactly(tmp_path, device, method, size):
-    n, k = 24, 328
+def test_a_random_integer_layer_multiplies_exactly(tmp_path, device, method, size):
+    n, k, bits = 24, 328, 8 if "8" in method else 4
     groups = torch.arange(k) // (k if size == -1 else size)
     groups = groups[torch.randperm(k)] if "scattered" in method else groups
-    codes, zeros = torch.randint(16, (n, k)), torch.randint(1, 16, (n, groups.max() + 1))
+    codes, zeros = torch.randint(2**bits, (n, k)), torch.randint(1, 2**bits, (n, groups.max() + 1))
     scales = 2.0 ** torch.randint_like(zeros, -2, 1).half()
     if method == "awq":
         rows = torch.arange(n).view(-1, 8)[:, checkpoints.AWQ_ROWS].flatten()
@@ -90,13 +139,13 @@ def test_a_random_4_bit_layer_multiplies_exactly(tmp_path, device, method, size)
             {"qweight": packed(codes[rows].T), "qzeros": packed(zeros[rows].T), "scales": scales.T},
         )
     elif "gptq" in method:
-        parts = {"qweight": packed(codes).T, "qzeros": packed(zeros.T - 1), "scales": scales.T, "g_idx": groups.int()}
-        sample = checkpoints.gptq().changed({"group_size": size}, **parts)
+        parts = {"qweight": packed(codes, bits).T, "qzeros": packed(zeros.T - 1, bits), "scales": scales.T}
+        sample = checkpoints.gptq().changed({"bits": bits, "group_size": size}, g_idx=groups.int(), **parts)
     else:
-        sample = checkpoints.w4a16(symmetric=False, group_size=size).changed(
-            weight_packed=packed(codes),
+        sample = checkpoints.w4a16(num_bits=bits, symmetric=False, group_size=size).changed(
+            weight_packed=packed(codes, bits),
             weight_scale=scales,
-            weight_zero_point=packed(zeros.T).T,
+            weight_zero_point=packed(zeros.T, bits).T,
             weight_shape=torch.tensor([n, k]),
             weight_g_idx=groups.int() if "scattered" in method else filled(-1, k),
         )
@@ -181,6 +230,20 @@ def test_each_spelling_of_fp8_scales_by_row(tmp_path, settings, scales):
     assert sample.matrix(tmp_path).tolist() == [[0.25, -0.75, 112, 0.375], [0.25] * 4]
 
 
+@pytest.mark.parametrize("make", [checkpoints.modelopt, checkpoints.modelopt_mxfp4, checkpoints.modelopt_nvfp4])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_both_forms_of_modelopts_config(tmp_path, make, is_mixed):
+    expected, settings = make().matrix(tmp_path), {"quant_algo": make().settings["quant_algo"]}
+    if is_mixed:
+        settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {LAYER: settings}}
+    producer, groups = {"producer": {"name": "modelopt"}}, {"config_groups": {"group_0": {"targets": ["Linear"]}}}
+    for method in ({"quant_method": "modelopt"}, {}):
+        assert_same(Sample(settings | producer | groups | method, make().parts).matrix(tmp_path), expected)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(producer | {"quantization": settings}))
+    for in_config in (None, settings | producer):
+        assert_same(Sample(in_config, make().parts).matrix(tmp_path), expected)
+
+
 @pytest.mark.parametrize("spell", [str, re.escape, lambda name: f"^{re.escape(name)}$", lambda name: f".*{name[6:]}.*"])
 def test_a_long_table_of_patterns_is_not_searched(spell):
     names = [f"model.layers.{i}.mlp.experts.{e}.up_proj" for i in range(12) for e in range(12)]
@@ -222,7 +285,8 @@ def test_projections_with_a_scale_each_merge_exactly(tmp_path, device):
 @pytest.mark.parametrize(
     ("sample", "note"),
     [
-        (checkpoints.w8a8(None), "8-bit weights alone.*per-token"),
+        (checkpoints.w8a8(None, type="float").changed(**checkpoints.fp8_tensor().parts), "weights alone.*per-token"),
+        (checkpoints.modelopt_nvfp4().changed(input_scale=torch.ones(())), "keeps them in 16 bits"),
         (checkpoints.w8a8({"symmetric": False}).changed(input_zero_point=torch.ones(1).char()), "static.*per-token"),
         (checkpoints.w8a8({"dynamic": True, "strategy": "tensor"}), "per-token.*input_activations"),
         (checkpoints.fp8_tensor().changed({"activation_scheme": "static"}, input_scale=torch.ones(())), "static"),
@@ -241,18 +305,26 @@ def test_other_activation_scales_get_one_warning(tmp_path, sample, note):
         ("W4A16", "int4"),
         ("W4A16_ASYM", "int4"),
         ("W8A8", "int8"),
-        ("W8A16", "int8"),
+        ("W8A16", "int8_weight_only"),
+        ("W8A16 by row", "int8_weight_only"),
+        ("W8A16 with zero points", "int8_weight_only"),
+        ("W4A8", "int4"),
+        ("W4AFP8", "int4"),
         ("FP8", "fp8"),
         ("FP8_DYNAMIC", "fp8"),
         ("FP8_BLOCK", "fp8_block"),
+        ("MXFP4A16", "mxfp4"),
+        ("MXFP4", "mxfp4"),
+        ("NVFP4A16", "nvfp4"),
+        ("NVFP4", "nvfp4"),
     ],
 )
 def test_what_compressed_tensors_writes(tmp_path, preset, expected_format):
     library = pytest.importorskip("compressed_tensors")
     quantization = library.quantization
-    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
-    if preset == "W8A16":
-        scheme.weights = quantization.QuantizationArgs(num_bits=8, strategy="channel")
+    scheme = quantization.preset_name_to_scheme(preset.split()[0], ["Linear"])
+    if " " in preset:
+        scheme.weights = quantization.QuantizationArgs(num_bits=8, strategy="channel", symmetric="row" in preset)
     model = torch.nn.ModuleDict({"up": torch.nn.Linear(384, 256), "head": torch.nn.Linear(256, 4)})
     config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["head"])
     quantization.apply_quantization_config(model, config)
@@ -260,11 +332,16 @@ def test_what_compressed_tensors_writes(tmp_path, preset, expected_format):
     layer = model["up"].requires_grad_(False)
     rows, columns = layer.weight_scale.shape if layer.weight_scale.dim() == 2 else (1, 1)
     groups = layer.weight.view(rows, 256 // rows, columns, -1)
-    scales, zeros = quantization.utils.calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), scheme.weights)
+    overall = None
+    if hasattr(layer, "weight_global_scale"):
+        overall = layer.weight_global_scale.copy_(quantization.utils.generate_gparam(*layer.weight.aminmax()))
+    ranges = groups.amin((1, 3)), groups.amax((1, 3))
+    scales, zeros = quantization.utils.calculate_qparams(*ranges, scheme.weights, global_scale=overall)
     layer.weight_scale.copy_(scales.view_as(layer.weight_scale))
     layer.weight_zero_point.copy_(zeros.view_as(layer.weight_scale))
-    expected = quantization.fake_quantize(layer.weight, layer.weight_scale, layer.weight_zero_point, scheme.weights)
-    assert error(expected, layer.weight.double()) < 0.1
+    parameters = layer.weight_scale, layer.weight_zero_point, scheme.weights
+    expected = quantization.fake_quantize(layer.weight, *parameters, global_scale=overall)
+    assert error(expected, layer.weight.double()) < 0.15
 
     compressor = library.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
@@ -272,11 +349,16 @@ def test_what_compressed_tensors_writes(tmp_path, preset, expected_format):
     save_file(
         {name: tensor.contiguous() for name, tensor in model.state_dict().items()}, tmp_path / "model.safetensors"
     )
-    with pytest.warns(UserWarning, match="per-token") if preset in ("W8A16", "FP8") else contextlib.nullcontext():
+    treats_x_otherwise = preset in ("FP8", "W4A8", "W4AFP8", "MXFP4", "NVFP4")
+    with pytest.warns(UserWarning, match="activation") if treats_x_otherwise else contextlib.nullcontext():
         loaded = hotgemm.load_checkpoint(tmp_path)
     assert sorted(loaded) == ["head.bias", "head.weight", "up.bias", "up.weight"]
     assert loaded["up.weight"].format == expected_format
-    torch.testing.assert_close(loaded["up.weight"].dequantize(torch.float32), expected, rtol=2**-17, atol=0)
+    # The fp32 scales of integer codes give their last bits to the zero point.
+    kept_bits = 15 if expected_format == "int8_weight_only" else 17
+    torch.testing.assert_close(loaded["up.weight"].dequantize(torch.float32), expected, rtol=2**-kept_bits, atol=0)
+    compressor.decompress_model(model)  # to bf16, for FP4
+    torch.testing.assert_close(loaded["up.weight"].dequantize(torch.float32), layer.weight.float(), rtol=2**-6, atol=0)
 
 
 @pytest.mark.parametrize("block", [(128, 128), None])

@@ -199,9 +199,9 @@ def test_rows_merge_only_where_one_weight_can_hold_them(device):
         (torch.ones(2, 2).int(), "int4", {}, "tensor, but is torch.int32"),
         (torch.ones(2), "int4", {}, r"\[N, K\], but has shape \[2\]"),
         (torch.ones(2, 0), "int4", {}, "a column at least"),
-        (torch.ones(2, 2), "nf4", {}, "int4, ternary, int8, fp8, fp8_block, but is 'nf4'"),
+        (torch.ones(2, 2), "nf4", {}, "int4, ternary, int8, fp8, fp8_block, .*, but is 'nf4'"),
         (torch.ones(2, 2), "int4", {"group_size": 48}, "group_size must be .* but is 48"),
-        (torch.ones(2, 2), "int8", {"group_size": 64}, "only int4 takes a group_size"),
+        (torch.ones(2, 2), "int8", {"group_size": 64}, "only int4 and int8_weight_only take a group_size"),
         (torch.ones(1, 2**17 + 1), "ternary", {}, "at most 131072 columns"),
     ],
 )
@@ -214,8 +214,8 @@ def test_quantize_refuses(matrix, name, keywords, cause):
     ("name", "change", "cause"),
     [
         ("int4", {"header": None}, "header must be .* missing"),
-        ("int4", {"header": torch.tensor([2, 1])}, "version 2 .* upgrade"),
-        ("int4", {"header": torch.tensor([1, 9, 2, 8, 128, 3])}, r"header must be \[1, format"),
+        ("int4", {"header": torch.tensor([3, 1])}, "version 3 .* upgrade"),
+        ("int4", {"header": torch.tensor([1, 99, 2, 8, 128, 3])}, r"header must be \[1, format"),
         ("int4", {"header": torch.tensor([1, 1, 2, 8, 100, 3])}, "group size .* is 100"),
         ("int4", {"header": torch.tensor([1, 1, 3, 8, 128, 3])}, r"codes must be .* \[3, 4\]"),
         ("int4", {"scales": torch.ones(2, 1).half()}, "scales must be torch.float32"),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._quantized.fields import ceil_div, join_fields, split_fields
-from . import four_bit
+from . import affine
 from .layer import Decoded, StoredLayer
 from .overrides import Overrides
 from .settings import Settings
@@ -24,19 +24,19 @@ class Reader:
 
 
 def decode(layer: StoredLayer, settings: Settings) -> Decoded:
-    four_bit.check_scheme(settings)
+    affine.checked_bits(settings, 4)
     words = layer.take("qweight", [torch.int32], [None, None])
     k, n = words.shape[0], 8 * words.shape[1]
-    size = four_bit.group_size(settings, k)
+    size = affine.group_size(settings, k)
     scales = layer.take_scales("scales", [ceil_div(k, size), n])
     # AutoRound and GPTQModel say "zero_point": false of a symmetric layer, and store its zero points all the same.
     has_zero_points = settings.flag("zero_point", default=True)
     if not has_zero_points and "qzeros" not in layer.parts:
         settings.refuse("zero_point", "true")
     zero_points = _by_row(layer.take("qzeros", [torch.int32], [ceil_div(k, size), n // 8]))
-    if not has_zero_points and (zero_points != four_bit.SYMMETRIC_ZERO_POINT).any():
+    if not has_zero_points and (zero_points != affine.middle(4)).any():
         settings.refuse("zero_point", f"true, since {layer.name}.qzeros holds zero points other than 8")
-    return Decoded(four_bit.plain(join_fields(_by_row(words), 4), scales.T, zero_points, k, size))
+    return Decoded(affine.plain(join_fields(_by_row(words), 4), 4, k, size, scales.T, zero_points))
 
 
 def _check_layout(settings: Settings) -> None:

@@ -1,20 +1,22 @@
-"""compressed-tensors: W4A16, and fp8 or int8 weights. Each group of layers has its own scheme."""
+"""compressed-tensors: integer weights of 4 or 8 bits, fp8 and FP4. Each group of layers has its own scheme."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .._quantized.fields import as_bytes, ceil_div, split_fields
+from .._quantized.fields import as_bytes, ceil_div, join_fields, split_fields
 from .._quantized.formats import BLOCK
 from .._quantized.plain import Plain
-from . import eight_bit, four_bit
+from . import activations, affine, eight_bit, fp4
 from .layer import FLOATS, Decoded, StoredLayer
 from .patterns import Patterns
 from .settings import Settings
 
-_PACKED = "pack-quantized"
-_FORMATS = (_PACKED, "float-quantized", "int-quantized", "naive-quantized")
+_PACKED, _NVFP4, _MXFP4 = "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"
+_FORMATS = (_PACKED, _NVFP4, _MXFP4, "float-quantized", "int-quantized", "naive-quantized")
 
 
 class Reader:
@@ -42,15 +44,16 @@ class Reader:
         weights = group.section("weights")
         weights.choice(weights.first("sub_block_structure", "scale_block_structure"), None)
         weights.choice("dynamic", False, default=False)
-        if stored_as != _PACKED:
-            weights.choice("num_bits", 8, default=8)
-            return Decoded(_eight_bit(layer, group, is_packed=False))
-        weights.choice("type", "int", default="int")
-        if weights.choice("num_bits", 4, 8, default=8) == 8:
-            return Decoded(_eight_bit(layer, group, is_packed=True))
+        if stored_as in (_NVFP4, _MXFP4):
+            plain = _fp4(layer, weights, stored_as)
+        elif _is_eight_bit_product(group, stored_as):
+            return Decoded(_eight_bit(layer, group, is_packed=stored_as == _PACKED))
+        else:
+            plain = _affine(layer, weights, is_packed=stored_as == _PACKED)
+        activations.drop_scales(layer, activations.KEPT_IN_16_BITS)
         if group.has("input_activations"):
-            group.refuse("input_activations", "null for 4-bit weights")
-        return Decoded(_four_bit(layer, weights))
+            layer.note(activations.KEPT_IN_16_BITS)
+        return Decoded(plain)
 
     def _group_of(self, layer: StoredLayer) -> Settings:
         """The group whose target fits best: by the layer's name, then by a regular expression, then by its class."""
@@ -62,30 +65,64 @@ class Reader:
         return fitting[0]
 
 
-def _four_bit(layer: StoredLayer, weights: Settings) -> Plain:
-    codes, k = _take_packed(layer, 4)
+def _is_eight_bit_product(group: Settings, stored_as: str) -> bool:
+    """Whether the scheme has one of the formats that quantize x. Every other integer scheme keeps x in 16 bits."""
+    weights = group.section("weights")
+    if weights.choice("type", "int", *([] if stored_as == _PACKED else ["float"]), default="int") == "float":
+        return True
+    return (
+        weights.choice("num_bits", 4, 8, default=8) == 8
+        and group.has("input_activations")
+        and weights.flag("symmetric", default=True)
+        and _strategy(weights, "group", "channel", "tensor") != "group"
+    )
+
+
+def _fp4(layer: StoredLayer, weights: Settings, stored_as: str) -> Plain:
+    weights.choice("type", "float", default="float")
+    weights.choice("symmetric", True, default=True)
+    _drop_zero_points(layer)
+    layer.parts.discard("weight_shape")  # the codes have no padding, so it says nothing more
+    codes = fp4.take_codes(layer, "weight_packed")
+    if stored_as == _MXFP4:
+        return fp4.mxfp4(layer, codes, "weight_scale")
+    return fp4.nvfp4(layer, codes, "weight_global_scale", divides=True)
+
+
+def _affine(layer: StoredLayer, weights: Settings, *, is_packed: bool) -> Plain:
+    bits = weights.choice("num_bits", 4, 8, default=8)
+    if is_packed:
+        codes, k = _take_packed(layer, bits)
+    else:
+        fields = _take_unpacked(layer, "weight", bits, [None, None])
+        codes, k = join_fields(fields, bits), fields.shape[1]
     n = len(codes)
     strategy = _strategy(weights, "group", "channel", "tensor")
-    size = four_bit.group_size(weights, k) if strategy == "group" else k
+    size = affine.group_size(weights, k) if strategy == "group" else k
     groups = ceil_div(k, size)
     scales = layer.take_scales("weight_scale", [n, groups]) if groups > 1 else layer.take_row_scales("weight_scale", n)
+    zero_points = None
     if weights.flag("symmetric", default=True):
         _drop_zero_points(layer)
-        zero_points = torch.full_like(scales, four_bit.SYMMETRIC_ZERO_POINT, dtype=torch.uint8)
+    elif layer.holds_bytes("weight_zero_point"):
+        shape = [1] if strategy == "tensor" else [n, groups]
+        zero_points = _take_unpacked(layer, "weight_zero_point", bits, shape).expand(n, groups)
     else:
-        zero_points = split_fields(layer.take("weight_zero_point", [torch.int32], [ceil_div(n, 8), groups]).T, 4).T[:n]
+        words = layer.take("weight_zero_point", [torch.int32], [ceil_div(n * bits, 32), groups])
+        zero_points = split_fields(words.T, bits).T[:n]
 
     order = None
     actorder = weights.choice("actorder", None, False, "weight", "static", True, "group", "dynamic")
     if "weight_g_idx" in layer.parts or (actorder in (True, "group", "dynamic") and groups > 1):
         indices = layer.take("weight_g_idx", [torch.int32, torch.int64], [k])
         if not (indices == -1).any():  # what it holds until calibration sets it
-            order = four_bit.order_of(layer, "weight_g_idx", indices, size)
-    return four_bit.plain(codes, scales, zero_points, k, size, order)
+            order = affine.order_of(layer, "weight_g_idx", indices, size)
+    return affine.plain(codes, bits, k, size, scales, zero_points, order)
 
 
 def _eight_bit(layer: StoredLayer, group: Settings, *, is_packed: bool) -> Plain:
     weights = group.section("weights")
+    weights.choice("num_bits", 8, default=8)
     weights.choice("symmetric", True, default=True)
     kind = weights.choice("type", "int", "float", default="int")
     strategy = _strategy(weights, "tensor", "channel", *(["block"] if kind == "float" else []))
@@ -110,10 +147,19 @@ def _strategy(weights: Settings, *choices: str) -> str:
 
 def _take_packed(layer: StoredLayer, bits: int) -> tuple[Tensor, int]:
     """Rows of bytes, which may end in padding, and K."""
-    n, k = layer.take("weight_shape", [torch.int64, torch.int32], [2]).tolist()
-    if min(n, k) < 1:
-        layer.refuse("weight_shape", f"must hold N and K, but holds {[n, k]}")
+    sizes = layer.take("weight_shape", [torch.int64, torch.int32], [None]).tolist()
+    if len(sizes) not in (2, 3) or min(sizes) < 1:  # a stack's has E first
+        layer.refuse("weight_shape", f"must hold N and K, but holds {sizes[:4]}")
+    n, k = sizes[-2:]
     return as_bytes(layer.take("weight_packed", [torch.int32], [n, ceil_div(k * bits, 32)])), k
+
+
+def _take_unpacked(layer: StoredLayer, part: str, bits: int, shape: Sequence[int | None]) -> Tensor:
+    """Signed values, one in a byte, as the unsigned fields that packing would make of them."""
+    fields = layer.take(part, [torch.int8], shape).view(torch.uint8) + affine.middle(bits)
+    if bits < 8 and (fields >> bits).any():
+        layer.refuse(part, f"holds a value that needs more than {bits} bits")
+    return fields
 
 
 def _drop_zero_points(layer: StoredLayer) -> None:
@@ -124,15 +170,15 @@ def _drop_zero_points(layer: StoredLayer) -> None:
 
 
 def _note_activations(layer: StoredLayer, group: Settings, kind: str, our_strategy: str) -> None:
-    eight_bit.drop_activation_scales(layer)
+    activations.drop_scales(layer, activations.STATIC_SCALES)
     if not group.has("input_activations"):
-        layer.note(eight_bit.WEIGHTS_ALONE)
+        layer.note(activations.WEIGHTS_ALONE)
         return
-    activations = group.section("input_activations")
-    activations.choice("num_bits", 8, default=8)
-    activations.choice("type", kind, default="int")
-    is_symmetric = activations.flag("symmetric", default=True)
-    if not activations.flag("dynamic"):
-        layer.note(eight_bit.STATIC_SCALES)
-    elif _strategy(activations, "token", "tensor", "group") != our_strategy or not is_symmetric:
-        layer.note(f"hotgemm uses symmetric per-token scales, and not those of {activations.prefix[:-1]}.")
+    theirs = group.section("input_activations")
+    theirs.choice("num_bits", 8, default=8)
+    theirs.choice("type", kind, default="int")
+    is_symmetric = theirs.flag("symmetric", default=True)
+    if not theirs.flag("dynamic"):
+        layer.note(activations.STATIC_SCALES)
+    elif _strategy(theirs, "token", "tensor", "group") != our_strategy or not is_symmetric:
+        layer.note(f"hotgemm uses symmetric per-token scales, and not those of {theirs.prefix[:-1]}.")

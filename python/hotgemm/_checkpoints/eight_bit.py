@@ -10,15 +10,17 @@ from .._quantized.formats import BLOCK, Format
 from .._quantized.plain import Header, Plain
 from .layer import StoredLayer
 
-WEIGHTS_ALONE = "This checkpoint has 8-bit weights alone. hotgemm also quantizes activations, with per-token scales."
-STATIC_SCALES = "This checkpoint has static activation scales. hotgemm drops them, and uses per-token scales."
-
 
 def take_codes(layer: StoredLayer, dtype: torch.dtype) -> Tensor:
     codes = layer.take("weight", [dtype], [None, None]).view(torch.uint8)
-    if dtype is torch.float8_e4m3fn and (codes & 0x7F == 0x7F).any():
+    if dtype is torch.float8_e4m3fn and holds_nan(codes):
         layer.refuse("weight", "holds a NaN")
     return codes
+
+
+def holds_nan(codes: Tensor) -> bool:
+    """E4M3's NaNs are the largest byte, signed and unsigned, so no temporary is needed."""
+    return codes.numel() > 0 and bool((codes.view(torch.int8).amax() == 0x7F) | (codes.amax() == 0xFF))
 
 
 def with_row_scales(layer: StoredLayer, name: Format, codes: Tensor, part: str, *, divides: bool = False) -> Plain:
@@ -34,9 +36,3 @@ def with_block_scales(
     shape = [down, 1, across, 1] if len(layer.shape(part)) == 4 else [down, across]  # the first is ModelOpt's
     scales = layer.take_scales(part, shape, divides=divides, bytes_too=bytes_too)
     return Plain(Header("fp8_block", n, k), codes=codes, scales=scales.view(down, across))
-
-
-def drop_activation_scales(layer: StoredLayer) -> None:
-    if stored := layer.parts & {"input_scale", "input_zero_point", "activation_scale"}:
-        layer.parts -= stored
-        layer.note(STATIC_SCALES)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn, Protocol
 
 import torch
@@ -21,6 +21,14 @@ class Decoded(NamedTuple):
     norm_eps: float | None = None  # where the layer has an RMS norm of its own
 
 
+class Matrix(NamedTuple):
+    """A layer that has been read and checked. Its weight is a tensor if the checkpoint leaves it unquantized."""
+
+    weight: Plain | Tensor
+    bias: Tensor | None
+    rms_norm: tuple[Tensor, float] | None
+
+
 class Reader(Protocol):
     """Knows one method of quantization. Making it checks the settings that hold for every layer."""
 
@@ -36,20 +44,29 @@ class StoredLayer:
     shards: Shards
     device: torch.device
     note: Callable[[str], None]
-    name_in_model: str | None = None
+    aliases: Sequence[str] = ()
+    keys: Mapping[str, str] = field(default_factory=dict)  # of parts that are not simply named after the layer
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # of parts that were cut from a stack
 
     @property
     def names(self) -> list[str]:
         """What the settings may call it. Writers use the model's name, which transformers may change when it saves."""
-        return [self.name] if self.name_in_model in (None, self.name) else [self.name, str(self.name_in_model)]
+        return list(dict.fromkeys([self.name, *self.aliases]))
+
+    def key(self, part: str) -> str:
+        return self.keys.get(part) or key_of(self.name, part)
 
     def shape(self, part: str) -> list[int]:
         if part not in self.parts:
             self.refuse(part, "is missing")
-        return self.shards.shape(key_of(self.name, part))
+        return list(self.tensors[part].shape) if part in self.tensors else self.shards.shape(self.key(part))
+
+    def holds_bytes(self, part: str) -> bool:
+        """Whether the part is there, as 8-bit integers or as pairs of FP4 codes."""
+        return part in self.parts and self.shards.stored_dtype(self.key(part)) in ("I8", "U8", "F4")
 
     def refuse(self, part: str, problem: str) -> NoReturn:
-        raise ValueError(f"hotgemm: the checkpoint's tensor {key_of(self.name, part)} {problem}")
+        raise ValueError(f"hotgemm: the checkpoint's tensor {self.key(part)} {problem}")
 
     def take(
         self, part: str, dtypes: Collection[torch.dtype] = (), shape: Sequence[int | None] | None = None
@@ -58,7 +75,7 @@ class StoredLayer:
         if part not in self.parts:
             self.refuse(part, "is missing")
         self.parts.remove(part)
-        tensor = self.shards.read(key_of(self.name, part), self.device)
+        tensor = self.tensors[part] if part in self.tensors else self.shards.read(self.key(part), self.device)
         if dtypes and tensor.dtype not in dtypes:
             self.refuse(part, f"must be {' or '.join(map(str, dtypes))}, but is {tensor.dtype}")
         if shape is not None and not _fits(tensor.shape, shape):

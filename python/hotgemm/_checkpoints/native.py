@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .._quantized import state
-from .._quantized.formats import FORMATS
+from .._quantized.formats import E4M3, FORMATS
 from .._quantized.plain import Header
+from . import eight_bit
 from .layer import Decoded, StoredLayer
 from .settings import Settings
 
@@ -18,6 +19,11 @@ METHOD = "hotgemm"
 PARTS = {"header": "weight"} | {
     array: f"weight_{array}" for name in FORMATS for array in Header(name, 1, 1, reordered=True).arrays()
 }
+
+
+def stack_key(projection: str, name: str) -> str:
+    """The same for a stack of experts, which is a parameter such as "down_proj" and no layer."""
+    return projection + PARTS[name].removeprefix("weight")
 
 
 class Reader:
@@ -33,9 +39,10 @@ class Reader:
         except ValueError as error:
             layer.refuse("weight", f"and those named after it are no quantized weight: {error}")
         traits = plain.header.traits
-        if not traits.scales.decode(plain.arrays()).isfinite().all():
-            layer.refuse(PARTS["scales"], "holds a NaN or an infinity")
-        if (nan := traits.encoding.nan) is not None and (plain.codes & nan == nan).any():
+        for name, factors in traits.scales.factors(plain.arrays()).items():
+            if not factors.isfinite().all():
+                layer.refuse(PARTS[name], "holds a NaN or an infinity")
+        if traits.encoding is E4M3 and eight_bit.holds_nan(plain.codes):
             layer.refuse(PARTS["codes"], "holds a NaN")
         return Decoded(plain, norm_eps=self._norm_eps if layer.parts - {"bias"} else None)
 

@@ -86,6 +86,8 @@ def of_quantization(model: Settings, folder: Path) -> Settings | None:
     holders = [(model, "quantization_config"), (model, "compression_config")]
     holders.append((model.section("text_config"), "quantization_config"))
     found = next((holder.section(key) for holder, key in holders if holder.has(key)), None)
+    if found is not None and found.has("quant_algo") and not found.has("quant_method"):  # from an older ModelOpt
+        found = Settings({**found.values, "quant_method": "modelopt"}, found.prefix)
     for name, method in OLDER_FILES.items():
         if (path := folder / name).exists():
             older = Settings({"quant_method": method} | _json_files.read_object(path), f"{path}: ")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from .. import _json_files
 from .settings import Settings
@@ -51,14 +53,13 @@ class Shards:
         return math.prod(self.shape(name)) * (int(bits[0]) if bits else 8) // 8
 
     def read(self, name: str, device: torch.device) -> Tensor:
-        """A copy, since safetensors gives a view of the mapped file."""
         import safetensors
 
         try:
             tensor: Tensor = self._handles[name].get_tensor(name)
         except (safetensors.SafetensorError, RuntimeError) as error:
             raise ValueError(f"hotgemm: the checkpoint's tensor {name} cannot be read: {error}") from None
-        return tensor.to(device, copy=True)
+        return tensor.to(device, copy=_backend() == {})
 
 
 def _entry_for(path: Path) -> Path:
@@ -98,6 +99,14 @@ def _read_index(path: Path) -> dict[str, Path]:
     return {name: path.parent / file for name, file in files.items()}
 
 
+@functools.cache
+def _backend() -> dict[str, Any]:
+    """Before 0.8, safetensors can only map a file. Its tensors are then views, whose pages stay in the process."""
+    import safetensors
+
+    return {"backend": "pread"} if TorchVersion(safetensors.__version__) >= "0.8" else {}
+
+
 def _open(path: Path) -> Any:
     import safetensors  # here, so that importing hotgemm stays quick
 
@@ -107,6 +116,6 @@ def _open(path: Path) -> Any:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ValueError(f"hotgemm: {path} is a Git LFS pointer and holds no tensors: run `git lfs pull`")
     try:
-        return safetensors.safe_open(path, framework="pt")
+        return safetensors.safe_open(path, framework="pt", **_backend())
     except safetensors.SafetensorError as error:
         raise ValueError(f"hotgemm: {path} is damaged or incomplete: {error}") from None

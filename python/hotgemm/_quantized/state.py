@@ -11,14 +11,16 @@ from .._ops.capi import DTYPES as _DTYPE_CODES
 from .formats import FORMATS
 from .plain import Header, Plain
 
-VERSION = 1
+# A matrix is still written in version 1, which every release reads.
+_MATRIX_VERSION, _STACK_VERSION = 1, 2
 
 _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
 
 
 def write(plain: Plain, dtype: torch.dtype) -> dict[str, Tensor]:
     header = plain.header
-    numbers = [VERSION, header.traits.code, header.n, header.k, header.group_size, _DTYPE_CODES[dtype]]
+    version = _STACK_VERSION if header.experts else _MATRIX_VERSION
+    numbers = [version, header.traits.code, header.n, header.k, header.group_size, _DTYPE_CODES[dtype], *header.batch]
     return {"header": torch.tensor(numbers, device="cpu"), **plain.arrays()}
 
 
@@ -43,11 +45,14 @@ def _read_header(state: Mapping[str, Tensor]) -> tuple[Header, torch.dtype]:
     if not isinstance(tensor, Tensor) or tensor.dtype is not torch.int64 or tensor.dim() != 1 or tensor.is_meta:
         raise ValueError(f"header must be a vector of torch.int64 that holds values, but is {_describe(tensor)}")
     numbers, formats = tensor.tolist(), {each.code: name for name, each in FORMATS.items()}
-    if numbers and numbers[0] > VERSION:
+    if numbers and numbers[0] > _STACK_VERSION:
         raise ValueError(f"this weight was saved in version {numbers[0]} of the plain form: upgrade hotgemm to read it")
-    if len(numbers) != 6 or numbers[0] != VERSION or numbers[1] not in formats or numbers[5] not in _DTYPES:
-        raise ValueError(f"header must be [{VERSION}, format, N, K, group size, dtype], but is {numbers}")
-    header = Header(formats[numbers[1]], numbers[2], numbers[3], numbers[4], "order" in state)
+    is_matrix = len(numbers) == 6 and numbers[0] == _MATRIX_VERSION
+    is_stack = len(numbers) == 7 and numbers[0] == _STACK_VERSION and numbers[6] > 0
+    if not (is_matrix or is_stack) or numbers[1] not in formats or numbers[5] not in _DTYPES:
+        fields = "format, N, K, group size, dtype"
+        raise ValueError(f"header must be [1, {fields}] or [2, {fields}, E], but is {numbers}")
+    header = Header(formats[numbers[1]], numbers[2], numbers[3], numbers[4], "order" in state, *numbers[6:])
     header.check()
     return header, _DTYPES[numbers[5]]
 
@@ -55,9 +60,9 @@ def _read_header(state: Mapping[str, Tensor]) -> tuple[Header, torch.dtype]:
 def _check_values(plain: Plain) -> None:
     arrays = plain.arrays()
     plain.header.traits.check_values(arrays)
-    order = arrays.get("order")
-    if order is not None and (order.sort().values != torch.arange(len(order), device=order.device)).any():
-        raise ValueError(f"order must hold each column from 0 to {len(order) - 1} once")
+    order, k = arrays.get("order"), plain.header.k
+    if order is not None and (order.sort().values != torch.arange(k, device=order.device)).any():
+        raise ValueError(f"order must hold each column from 0 to {k - 1} once")
 
 
 def _describe(value: object) -> str:

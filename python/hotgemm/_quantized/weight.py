@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _routing
-from . import packing, rounding, state
+from . import merging, packing, rounding, state
 from .formats import FORMATS, Format
 from .plain import Header, Plain, grouped_formats
 
@@ -18,9 +19,9 @@ _DEFAULT_GROUP_SIZE = 128
 
 
 class QuantizedWeight:
-    """An `[N, K]` weight in a low-bit format, for `linear`. It never changes once made.
+    """A weight in a low-bit format: `[N, K]` for `linear`, or a stack `[E, N, K]` for `experts`. It never changes.
 
-    `quantize` makes one from a matrix, and `QuantizedWeight(other.state_dict())` from the saved form, on the device of
+    `quantize` makes one from a tensor, and `QuantizedWeight(other.state_dict())` from the saved form, on the device of
     its codes.
     """
 
@@ -30,6 +31,7 @@ class QuantizedWeight:
     _dtype: torch.dtype
     _stored: Tensor | Plain  # packed on a GPU, and plain anywhere else
     _for_operators: tuple[int, int, int]
+    _is_stack = False
 
     def __init__(self, state_dict: Mapping[str, Tensor]) -> None:
         if not isinstance(state_dict, Mapping):
@@ -49,7 +51,7 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self._header.n, self._header.k))
+        return self._header.shape
 
     @property
     def group_size(self) -> int | None:
@@ -72,10 +74,28 @@ class QuantizedWeight:
         return stored.nbytes if isinstance(stored, Tensor) else sum(each.nbytes for each in stored.arrays().values())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The matrix that this weight stands for, on its device."""
+        """The tensor that this weight stands for, on its device."""
         if dtype is not None and dtype not in (*_routing.KERNEL_DTYPES, torch.float64):
             raise TypeError(f"hotgemm: dtype must be float16, bfloat16, float32 or float64, but is {dtype!r}")
-        return self._plain().dequantize(dtype or self._dtype)
+        if not self._is_stack:
+            return self._plain().dequantize(dtype or self._dtype)
+        result = torch.empty(self.shape, dtype=dtype or self._dtype, device=self.device)
+        for experts in self._header.chunks():
+            result[experts] = self._plain_of(experts).dequantize(result.dtype)
+        return result
+
+    def __getitem__(self, experts: int | slice) -> QuantizedWeight:
+        """A copy of one expert's matrix, or a smaller stack."""
+        if not self._is_stack:
+            raise TypeError(f"hotgemm: only a stack of experts can be indexed, but this is {self}")
+        count = self._header.experts
+        if isinstance(experts, slice):
+            if not (chosen := range(count)[experts]) or chosen.step < 0:
+                raise IndexError(f"hotgemm: a slice must take an expert at least, in rising order, but is {experts}")
+            return from_plain(self._plain_of(experts), self._dtype)
+        if not -count <= (index := operator.index(experts)) < count:
+            raise IndexError(f"hotgemm: there is no expert {index} among {count}")
+        return from_plain(self._plain_of(slice(index, index + 1 or None))[0], self._dtype)
 
     def to(self, *arguments: Any, **keywords: Any) -> QuantizedWeight:
         """Takes the arguments of `Tensor.to`, and waits for the copy. A dtype changes `dtype`, and no code or scale."""
@@ -109,6 +129,7 @@ class QuantizedWeight:
 
     def _hold(self, header: Header, stored: Tensor | Plain, dtype: torch.dtype) -> None:
         self._header, self._stored, self._dtype, self._for_operators = header, stored, dtype, header.for_operators
+        self._is_stack = header.experts > 0
         if isinstance(stored, Tensor):
             # As mark_static_address would, without its slow import: compiled CUDA graphs then read it in place.
             stored._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
@@ -117,6 +138,12 @@ class QuantizedWeight:
 
     def _plain(self) -> Plain:
         return packing.unpack(self._stored, self._header) if isinstance(self._stored, Tensor) else self._stored
+
+    def _plain_of(self, experts: slice) -> Plain:
+        stored, header = self._stored, self._header
+        if isinstance(stored, Tensor):
+            return packing.unpack(packing.select_experts(stored, header, experts), header.of_experts(experts))
+        return stored[experts]
 
     def _any_tensor(self) -> Tensor:
         return self._stored if isinstance(self._stored, Tensor) else self._stored.codes
@@ -127,10 +154,10 @@ torch.serialization.add_safe_globals([QuantizedWeight])
 
 
 def quantize(weight: Tensor, format: Format, *, group_size: int | None = _DEFAULT_GROUP_SIZE) -> QuantizedWeight:  # noqa: A002
-    """Rounds a matrix to a low-bit format, on its own device, and waits for the result.
+    """Rounds a weight to a low-bit format, on its own device, and waits for the result.
 
     Args:
-        weight: `[N, K]`, of a floating-point dtype, with any strides.
+        weight: `[N, K]`, or `[E, N, K]` for a stack of experts, of a floating-point dtype, with any strides.
         format: The name of a format, such as "int4" or "fp8". docs/quantization.md describes them all.
         group_size: The columns that share a scale, in a format that leaves a choice: 32, 64, 128, or None (also -1
             or K) for a whole row.
@@ -138,12 +165,14 @@ def quantize(weight: Tensor, format: Format, *, group_size: int | None = _DEFAUL
     if not isinstance(weight, Tensor) or weight.dtype not in (*_routing.KERNEL_DTYPES, torch.float64):
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
         raise TypeError(f"hotgemm: weight must be a float16, bfloat16, float32 or float64 tensor, but is {found}")
-    if weight.dim() != 2:
-        raise ValueError(f"hotgemm: weight must have shape [N, K], but has shape {list(weight.shape)}")
+    if weight.dim() < 2 or weight.dim() > 3 or 0 in weight.shape[:-2]:
+        raise ValueError(
+            f"hotgemm: weight must have shape [E, N, K] with E > 0, or [N, K], but has shape {list(weight.shape)}"
+        )
     if not isinstance(format, str) or format not in FORMATS:
         raise ValueError(f"hotgemm: format must be one of {', '.join(FORMATS)}, but is {format!r}")
-    n, k = weight.shape
-    header = Header(format, n, k, _checked_group_size(group_size, format, k))
+    *batch, n, k = weight.shape
+    header = Header(format, n, k, _checked_group_size(group_size, format, k), False, *batch)
     try:
         header.check()
     except ValueError as error:
@@ -161,35 +190,25 @@ def from_plain(plain: Plain, dtype: torch.dtype) -> QuantizedWeight:
 
 def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     """The rows of all the weights, exactly, as for q, k and v. Raises ValueError if no one weight can hold them."""
-    first = weights[0]
-    if any(
-        (replace(each._header, n=0), each.device) != (replace(first._header, n=0), first.device) for each in weights
-    ):
-        raise ValueError(f"hotgemm: weights must differ only in N to merge, column order included, but are {weights}")
-    rows = first._header.group[0]
-    if any(each.shape[0] % rows for each in weights[:-1]):
-        raise ValueError(
-            f"hotgemm: {first.format} weights merge only in whole blocks of {rows} rows, but are {weights}"
-        )
-    parts = [each._plain().arrays() for each in weights]
-    orders = [part.pop("order") for part in parts if "order" in part]
-    if not all(torch.equal(order, orders[0]) for order in orders):
-        raise ValueError("hotgemm: weights must have the same column order to merge, but these differ")
-    arrays = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    header = replace(first._header, n=len(arrays["codes"]))
-    return from_plain(Plain(header, **arrays, **({"order": orders[0]} if orders else {})), first.dtype)
+    return from_plain(merging.concatenate([each._plain() for each in weights]), weights[0].dtype)
 
 
 def select_rows(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
     """Exactly these rows, in this order. Raises ValueError if rows would then share a scale that did not before."""
-    header, arrays = replace(weight._header, n=len(rows)), weight._plain().arrays()
-    size = header.group[0]
-    blocks = rows[::size] // size
-    if not torch.equal(rows // size, blocks.repeat_interleave(size)[: len(rows)]):
-        raise ValueError(f"hotgemm: {header.format} weights split only in whole blocks of {size} rows")
-    for name in arrays.keys() - {"order"}:
-        arrays[name] = arrays[name][rows if len(arrays[name]) == weight.shape[0] else blocks]
-    return from_plain(Plain(header, **arrays), weight.dtype)
+    return from_plain(merging.select_rows(weight._plain(), rows), weight.dtype)
+
+
+def stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """The matrices as experts, exactly. Raises ValueError if no one weight can hold them."""
+    return from_plain(merging.stack((each._plain() for each in weights), len(weights)), weights[0].dtype)
+
+
+def as_stack(weight: QuantizedWeight) -> QuantizedWeight:
+    """A matrix as the only expert of a stack. Where it can, it shares the matrix's memory."""
+    header, stored = replace(weight._header, experts=1), weight._stored
+    if isinstance(stored, Tensor):
+        return _holding(header, packing.as_stack(stored), weight.dtype)
+    return _holding(header, Plain(header, **{name: each[None] for name, each in stored.arrays().items()}), weight.dtype)
 
 
 def _checked_group_size(group_size: int | None, format_name: str, k: int) -> int:
@@ -202,7 +221,7 @@ def _checked_group_size(group_size: int | None, format_name: str, k: int) -> int
         raise ValueError(f"hotgemm: group_size must be {choices}, or None for a whole row, but is {group_size!r}")
     if not whole_row and group_size not in (_DEFAULT_GROUP_SIZE, layout.columns or _DEFAULT_GROUP_SIZE):
         raise ValueError(
-            f"hotgemm: only {grouped_formats()} takes a group_size, but it is {group_size!r} for {format_name}"
+            f"hotgemm: only {grouped_formats()} take a group_size, but it is {group_size!r} for {format_name}"
         )
     return 0
 
