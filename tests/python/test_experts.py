@@ -5,6 +5,7 @@ from support import Operators, assert_same, error
 
 import hotgemm
 from hotgemm import _options
+from hotgemm._quantized.formats import FORMATS
 
 CLAMPED = hotgemm.ClampedSwiGLU(1.5, alpha=1.702, offset=1.0)
 TOLERANCE = {torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2, torch.float32: 1e-5}
@@ -106,7 +107,7 @@ def test_autocast(device):
 
 
 @pytest.mark.parametrize("m", [1, 40])
-@pytest.mark.parametrize("name", ["dense"])
+@pytest.mark.parametrize("name", ["dense", "int4"])
 def test_a_layer_is_one_operator(name, m, kernels):
     layer = operands((m,), device=kernels)
     layer |= extras(layer) | ({} if name == "dense" else quantized(layer, name))
@@ -114,6 +115,27 @@ def test_a_layer_is_one_operator(name, m, kernels):
         hotgemm.experts(**layer, constant_weight=True)
     assert called.names == ["hotgemm::experts"]
     assert called.flags == [_options.CONSTANT_WEIGHT]
+
+
+@pytest.mark.parametrize("m", [1, 40])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format(name, m, device):
+    layer = operands((m,), device=device, dtype=torch.bfloat16, experts=3, top_k=2, hidden=144)
+    layer |= extras(layer) | quantized(layer, name)
+    rounds_x = FORMATS[name].x is not None
+    assert error(hotgemm.experts(**layer), exact(**layer)) < (0.05 if rounds_x else TOLERANCE[torch.bfloat16])
+
+
+def test_the_two_weights_may_differ_in_format(device):
+    layer = operands((4,), device=device)
+    layer["down"] = hotgemm.quantize(layer["down"], "int4", group_size=32)
+    assert error(hotgemm.experts(**layer), exact(**layer)) < CLOSE
+
+
+def test_a_quantized_matrix_is_no_stack(device):
+    layer = operands((4,), device=device)
+    with pytest.raises(RuntimeError, match=r"down must have shape \[E, N, K\].*\[48, 40\]"):
+        hotgemm.experts(**layer | {"down": hotgemm.quantize(layer["down"][0], "int8")})
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -156,6 +178,14 @@ def test_gradients(compiled, device):
     assert max(errors.values()) < 3e-3, errors
 
 
+def test_a_gradient_passes_through_quantized_experts(device):
+    layer = operands((4,), device=device)
+    layer |= quantized(layer, "int4")
+    x = layer.pop("x").requires_grad_()
+    found, expected = (torch.autograd.grad(each(x, **layer).sum(), x)[0] for each in (hotgemm.experts, exact))
+    assert error(found, expected.double()) < 3e-3
+
+
 def test_second_derivatives_and_forward_mode():
     call, tensors = trained_layer("cpu", torch.float64, experts=3, hidden=4, intermediate=3)
     tensors = [each.detach().double().requires_grad_() for each in tensors]
@@ -167,7 +197,7 @@ def test_second_derivatives_and_forward_mode():
     assert torch.autograd.gradgradcheck(layer, tensors, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["dense"])
+@pytest.mark.parametrize("name", ["dense", "int4"])
 def test_one_compiled_graph_serves_every_routing(name, device):
     weights = operands((1,), device=device)
     weights = weights if name == "dense" else quantized(weights, name)

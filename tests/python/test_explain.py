@@ -80,7 +80,7 @@ def meta_layer(tokens, name):
     return meta(tokens, 2048), *stacks, meta(tokens, 8, dtype=torch.int32), meta(tokens, 8, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("name", ["dense"])
+@pytest.mark.parametrize("name", ["dense", "int4", "fp8_block"])
 @pytest.mark.parametrize("tokens", [1, 4096])
 def test_a_layer_of_experts_has_a_plan_for_each_product(tokens, name):
     layer = meta_layer(tokens, name)

@@ -43,6 +43,13 @@ def test_a_gate_strides_and_out(device):
     assert_same(out, exact(x, weight, [4, 1, 4], bias, lambda y: y[:, :12].relu() ** 2 * y[:, 12:]).float())
 
 
+def test_a_quantized_stack(device):
+    x, weight, bias = operands(10, 3, device)
+    weight, offsets = hotgemm.quantize(weight, "int4", group_size=32), torch.tensor([4, 5, 9], device=device)
+    expected = exact(x, weight.dequantize(torch.float64), [4, 1, 4], bias)
+    assert error(hotgemm.grouped_linear(x, weight, offsets, bias), expected) < 1e-3
+
+
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_gradients(compiled, device):
     ours = [(each / 4).requires_grad_() for each in operands(12, 3, device)]
