@@ -5,6 +5,7 @@ They leave the checks to the real kernels: a check here would put a guard on M.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,13 +55,14 @@ def _result_dtype(first: Tensor, flags: int) -> torch.dtype:
     return _options.result_dtype(flags, first.dtype)
 
 
-for _name, _fake in {
+_PRODUCTS: dict[str, Callable[..., Tensor]] = {
     "linear": _fake_linear,
     "quantized_linear": _fake_quantized_linear,
     "matmul": _fake_matmul,
     "experts": _fake_experts,
     "grouped_linear": _fake_grouped_linear,
-}.items():
+}
+for _name, _fake in _PRODUCTS.items():
     torch.library.register_fake(f"hotgemm::{_name}", _fake)
     torch.library.register_fake(f"hotgemm::{_name}_out", _fake_write_to_out)
 torch.library.register_fake("hotgemm::route", _fake_route)
