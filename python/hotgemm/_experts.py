@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _activations, _linear, _options, _routing
 from ._linear import Weight
-from ._ops import autograd, binding, checks, groups, results, unfused
+from ._ops import autograd, binding, checks, groups, nested, results, unfused
 from ._ops.binding import Layer
 
 
@@ -75,6 +75,8 @@ def prepare(
     """Applies autocast and the options, and checks what an operator could not."""
     if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
         checks.tensors(x=x, ids=ids, weights=weights)
+    if x.is_nested:
+        nested.refuse("x")
     _linear.check_weight("gate_up", gate_up)
     _linear.check_weight("down", down)
     gain, eps = (None, 0.0) if rms_norm is None else _linear.split_norm(rms_norm)

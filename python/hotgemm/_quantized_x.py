@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _activations, _options, _routing
-from ._ops import binding, checks, results, unfused
+from ._ops import binding, checks, nested, results, unfused
 from ._quantized.fields import ceil_div
 from ._quantized.formats import FORMATS, QuantizedX
 
@@ -60,7 +60,7 @@ def result_dtype(
     if rms_norm is not None:
         raise ValueError("hotgemm: rms_norm must be None with x_scales, since a norm comes before the quantization")
     if x.is_nested:
-        raise RuntimeError("hotgemm: x must not be nested with x_scales")
+        nested.refuse("x")
 
     checks.optional_tensors(out=out)
     dtype = out_dtype or (weight.dtype if out is None else out.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _options, _routing
-from ._ops import binding, checks
+from ._ops import binding, checks, nested
 
 _SCORES = {"softmax": 0, "sigmoid": 1}  # as in the C API
 _MAX_GROUPS = 32
@@ -42,6 +42,8 @@ def route(
     """
     if not isinstance(logits, Tensor):
         checks.tensors(logits=logits)
+    if logits.is_nested:
+        nested.refuse("logits")
     if not isinstance(score, str) or score not in _SCORES:
         raise ValueError(f"hotgemm: score must be {' or '.join(_SCORES)}, but is {score!r}")
     if not isinstance(top_k, int):

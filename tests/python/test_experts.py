@@ -219,6 +219,7 @@ def test_one_compiled_graph_serves_every_routing(name, device):
 # Each case changes a good call: 4 tokens with 3 slots, 5 experts, H = 48 and I = 40, in fp16.
 WRONG = {
     "x is a list": ("x", lambda x: x.tolist(), "x must be a tensor.*list"),
+    "x is nested": ("x", lambda x: torch.nested.as_nested_tensor([x], layout=torch.jagged), "x must not be nested"),
     "x's columns": ("x", lambda x: x[:, :40], r"x must have shape \[\.\.\., 48\].*\[4, 40\]"),
     "gate_up is a matrix": ("gate_up", lambda w: w[0], r"gate_up must have shape \[E, N, K\].*\[80, 48\]"),
     "gate_up's dtype": ("gate_up", lambda w: w.bfloat16(), "gate_up must be.*float16.*bfloat16"),

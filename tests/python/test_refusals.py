@@ -69,6 +69,24 @@ def test_one_argument_left_on_the_cpu(name, gpu):
 
 
 @pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, meta: hotgemm.linear(x, meta),
+        lambda x, meta: hotgemm.linear(x, x, meta[0], out=x.clone()),
+        lambda x, meta: hotgemm.matmul(x, meta),
+        lambda x, meta: hotgemm.experts(x, x[None], x[None], meta.int(), x, activation=None),
+        lambda x, meta: hotgemm.grouped_linear(x, meta[None], x[0, :1].int()),
+        lambda x, meta: hotgemm.route(x, 2, bias=meta[0]),
+    ],
+    ids=["weight", "bias", "matmul", "experts", "grouped_linear", "route"],
+)
+def test_one_argument_left_on_meta(call, kernels):
+    x = whole(8, 8, device=kernels)
+    with pytest.raises(RuntimeError, match=f"must be on {x.device} like .*, but is on meta"):
+        call(x, x.to("meta"))
+
+
+@pytest.mark.parametrize(
     ("left", "right", "message"),
     [
         ((4, 8), (9, 4), r"as many columns.*\[4, 8\].*\[9, 4\]"),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from expert_layer import exact, operands
 from support import Operators, assert_same, error, whole
 from torch import func
 from torch.autograd import forward_ad
@@ -95,6 +96,32 @@ def test_vmap_of_matmul_is_one_product(shapes, mapped, kernels):
         found = torch.vmap(hotgemm.matmul, mapped)(a, b)
     assert_same(found, torch.vmap(torch.matmul, mapped)(a, b))
     assert called.names.count("hotgemm::matmul") == 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("names", "calls"), [("x ids weights", 1), ("x", 1), ("ids residual", 1), ("down", 3), ("x gate_up", 3)]
+)
+def test_vmap_over_the_arguments_of_experts(names, calls, kernels):
+    samples = [operands((2,), device=kernels) for _ in range(3)]
+    samples = [each | {"residual": each["x"][0], "activation": hotgemm.ClampedSwiGLU(2)} for each in samples]
+    samples = [samples[0] | {name: each[name] for name in names.split()} for each in samples]
+    mapped = {name: torch.stack([each[name] for each in samples]) for name in names.split()}
+    with Operators() as called:
+        found = torch.vmap(lambda own: hotgemm.experts(**samples[0] | own))(mapped)
+    assert error(found, torch.stack([exact(**each) for each in samples])) < 2e-3
+    assert called.names.count("hotgemm::experts") == calls
+
+
+@torch.no_grad()
+def test_vmap_of_route_and_grouped_linear(kernels):
+    x, weight, offsets = whole(3, 4, 8, device=kernels), whole(2, 5, 8, device=kernels), torch.tensor([1, 4])
+    for function in [
+        lambda x: hotgemm.route(x, 2),
+        lambda x: hotgemm.route(x, 2, bias=x[0]),
+        lambda x: (hotgemm.grouped_linear(x, weight, offsets.to(kernels)),),
+    ]:
+        assert_same(torch.vmap(function)(x), [torch.stack(each) for each in zip(*map(function, x), strict=True)])
 
 
 def flops(work):

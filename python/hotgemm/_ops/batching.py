@@ -14,20 +14,31 @@ from .binding import OPERATORS
 Dimensions = Sequence[int | None]
 """For each argument, the dimension that is mapped, if any."""
 
+# The arguments that have a row for each token, and those that broadcast to them.
+_PER_TOKEN = {
+    OPERATORS.linear.default: ["x"],
+    OPERATORS.quantized_linear.default: ["x"],
+    OPERATORS.experts.default: ["x", "ids", "weights"],
+    OPERATORS.route.default: ["logits"],
+    OPERATORS.grouped_linear.default: [],
+}
+_BROADCAST = {"residual", "x_scales"}
 
-def _map_linear(operator: Any, info: Any, dimensions: Dimensions, *arguments: Any) -> tuple[Tensor, int]:
-    names = [each.name for each in operator._schema.arguments]
+
+def _map_tokens(operator: Any, info: Any, dimensions: Dimensions, *arguments: Any) -> tuple[Any, int]:
+    names, per_token = [each.name for each in operator._schema.arguments], _PER_TOKEN[operator]
     named = dict(zip(names, arguments, strict=False))
-    mapped = {name: dimension for name, dimension in zip(names, dimensions, strict=False) if dimension is not None}
-    for name, dimension in mapped.items():
-        named[name] = named[name].movedim(dimension, 0)
+    mapped = {name: dimension for name, dimension in zip(names, dimensions, strict=False) if isinstance(dimension, int)}
+    batched = {name: _mapped_first(named[name], mapped.get(name)) for name in [*mapped, *per_token]}
 
-    if mapped.keys() <= {"x", "residual", "x_scales"} and "x" in mapped and named["x"].dim() > 1:
-        for name in mapped:
-            named[name] = _with_rank(named[name], named["x"].dim())
+    if mapped.keys() <= {*per_token, *_BROADCAST} and (rank := batched[per_token[0]].dim()) > 1:
+        for name, tensor in batched.items():
+            named[name] = _with_rank(tensor.expand(info.batch_size, *tensor.shape[1:]), rank)
         return operator(**named), 0
-    samples = (named | {name: named[name][index] for name in mapped} for index in range(info.batch_size))
-    return torch.stack([operator(**sample) for sample in samples]), 0
+    results = [operator(**named | {name: batched[name][index] for name in mapped}) for index in range(info.batch_size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return tuple(torch.stack(each) for each in zip(*results, strict=True)), 0
 
 
 def _map_matmul(info: Any, dimensions: Dimensions, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, int]:
@@ -49,6 +60,6 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(slice(None), *[None] * (rank - tensor.dim()))]
 
 
-for _operator in (OPERATORS.linear.default, OPERATORS.quantized_linear.default):
-    torch.library.register_vmap(_operator, functools.partial(_map_linear, _operator))
+for _operator in _PER_TOKEN:
+    torch.library.register_vmap(_operator, functools.partial(_map_tokens, _operator))
 torch.library.register_vmap(OPERATORS.matmul.default, _map_matmul)

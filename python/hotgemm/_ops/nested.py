@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -42,6 +42,10 @@ def like(x: Any, result: Tensor) -> Tensor:
     return torch.nested.as_nested_tensor(
         [part.view(*each, result.shape[-1]) for part, each in zip(parts, sizes, strict=True)]
     )
+
+
+def refuse(name: str) -> NoReturn:
+    raise RuntimeError(f"hotgemm: {name} must not be nested here; pass its rows, such as {name}.values()")
 
 
 def refuse_out(out: Tensor | None) -> None:

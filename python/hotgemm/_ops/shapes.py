@@ -1,6 +1,6 @@
 """The fake kernels by which `torch.compile` learns the shapes of results.
 
-They leave the checks to the real kernels: a check here would put a guard on M.
+They leave the checks of shapes to the real kernels: one here would put a guard on M.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import _activations, _options
-from .binding import Groups, Layer, Rest
+from . import checks
+from .binding import OPERATORS, Groups, Layer, Rest
 
 
 def _fake_linear(x: Tensor, weight: Tensor, flags: int, *rest: Any, **keywords: Any) -> Tensor:
@@ -55,6 +56,20 @@ def _result_dtype(first: Tensor, flags: int) -> torch.dtype:
     return _options.result_dtype(flags, first.dtype)
 
 
+def _register(name: str, fake: Callable[..., Any]) -> None:
+    """One meta tensor among real ones brings a call here too, which would then return memory that nothing wrote."""
+    names = [each.name for each in getattr(OPERATORS, name).default._schema.arguments]
+
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        named = [*zip(names, arguments, strict=False), *keywords.items()]
+        first, *others = [pair for pair in named if isinstance(pair[1], Tensor)]
+        for other in others:
+            checks.same_device(*other, *first)
+        return fake(*arguments, **keywords)
+
+    torch.library.register_fake(f"hotgemm::{name}", checked)
+
+
 _PRODUCTS: dict[str, Callable[..., Tensor]] = {
     "linear": _fake_linear,
     "quantized_linear": _fake_quantized_linear,
@@ -63,7 +78,7 @@ _PRODUCTS: dict[str, Callable[..., Tensor]] = {
     "grouped_linear": _fake_grouped_linear,
 }
 for _name, _fake in _PRODUCTS.items():
-    torch.library.register_fake(f"hotgemm::{_name}", _fake)
-    torch.library.register_fake(f"hotgemm::{_name}_out", _fake_write_to_out)
-torch.library.register_fake("hotgemm::route", _fake_route)
-torch.library.register_fake("hotgemm::unpack", _fake_write_to_out)
+    _register(_name, _fake)
+    _register(f"{_name}_out", _fake_write_to_out)
+_register("route", _fake_route)
+_register("unpack", _fake_write_to_out)
