@@ -149,7 +149,7 @@ class Checkpoint:
         stored = StoredLayer(name, set(self.layers[name]), self._shards, _checked(device), self._note, aliases)
         plain, bias, norm = self._decode(stored)
         assert isinstance(plain, Plain)
-        return Layer(from_plain(plain, self._dtype), bias, norm)
+        return Layer(from_plain(plain, self._dtype, copy=False), bias, norm)
 
     def experts(self, prefix: str, device: torch.device, name_in_model: str | None = None) -> Experts:
         return ExpertsReader(

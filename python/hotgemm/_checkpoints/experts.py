@@ -90,7 +90,7 @@ class ExpertsReader:
         return all(isinstance(weight, Plain) and weight.header.group[0] == BLOCK for weight in weights)
 
     def _stack(self, halves: list[list[Matrix]], rows: Tensor | None) -> tuple[Tensor | QuantizedWeight, Tensor | None]:
-        """Empties `halves`, whose rows it joins, so that their memory is free before the stack is copied."""
+        """Empties `halves`, whose rows it joins, so that their memory is free before the stack is packed."""
         if len({matrix.weight.shape for each in halves for matrix in each}) > 1:
             self._refuse("must all have the same shape")
         experts = list(zip(*halves, strict=True))
@@ -103,7 +103,7 @@ class ExpertsReader:
         if weight is None:
             return self._dense_stack(experts, rows), bias
         del experts
-        return from_plain(weight, self.dtype), bias
+        return from_plain(weight, self.dtype, copy=False), bias
 
     def _quantized_stack(self, experts: list[tuple[Matrix, ...]], rows: Tensor | None) -> Plain | None:
         weights = [matrix.weight for each in experts for matrix in each]

@@ -53,6 +53,7 @@ class Shards:
         return math.prod(self.shape(name)) * (int(bits[0]) if bits else 8) // 8
 
     def read(self, name: str, device: torch.device) -> Tensor:
+        """The tensor has memory of its own, which no change to the file reaches."""
         import safetensors
 
         try:

@@ -181,11 +181,12 @@ def quantize(weight: Tensor, format: Format, *, group_size: int | None = _DEFAUL
     if weight.is_meta:
         return from_plain(Plain.empty(header, weight.device), weight.dtype)
     plain = packing.quantize(weight, header) if _routing.is_on_gpu(weight) else rounding.quantize(weight, header)
-    return from_plain(plain, weight.dtype)
+    return from_plain(plain, weight.dtype, copy=False)
 
 
-def from_plain(plain: Plain, dtype: torch.dtype) -> QuantizedWeight:
-    return _holding(plain.header, _stored_form(plain), dtype)
+def from_plain(plain: Plain, dtype: torch.dtype, *, copy: bool = True) -> QuantizedWeight:
+    """Without `copy` the weight may keep the arrays, so nothing else may hold them."""
+    return _holding(plain.header, _stored_form(plain, copy=copy), dtype)
 
 
 def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
@@ -226,12 +227,12 @@ def _checked_group_size(group_size: int | None, format_name: str, k: int) -> int
     return 0
 
 
-def _stored_form(plain: Plain) -> Tensor | Plain:
-    """It shares no memory with `plain`, whose arrays may be the caller's or lie in a mapped file."""
+def _stored_form(plain: Plain, *, copy: bool = True) -> Tensor | Plain:
+    """With `copy` it shares no memory with `plain`, whose arrays may be the caller's or lie in a mapped file."""
     device = plain.codes.device
     if _routing.is_on_gpu(plain.codes):
         return packing.pack(plain.to(device))
-    return Plain(plain.header, **plain.header.traits.as_if_packed(plain.to(device, copy=True).arrays()))
+    return Plain(plain.header, **plain.header.traits.as_if_packed(plain.to(device, copy=copy).arrays()))
 
 
 def _holding(header: Header, stored: Tensor | Plain, dtype: torch.dtype) -> QuantizedWeight:
