@@ -56,7 +56,8 @@ class _Linear(torch.autograd.Function):
             of_bias = as_rows(gradient).sum(0, dtype=torch.float32).sum_to_size(ctx.bias_shape).to(ctx.bias_dtype)
         gradient = gradient.to(ctx.dtype)
         if ctx.needs_input_grad[0]:
-            of_x = matmul(gradient, weight if ctx.quantized is None else ctx.quantized.dequantize(ctx.dtype), ctx.flags)
+            weight = weight if ctx.quantized is None else ctx.quantized._dequantize_for(ctx.dtype)
+            of_x = matmul(gradient.to(weight.dtype), weight, ctx.flags).to(ctx.dtype)
         if ctx.needs_input_grad[1]:
             of_weight = matmul(as_rows(gradient).T, as_rows(x), ctx.flags)
         return of_x, of_weight, of_bias, None

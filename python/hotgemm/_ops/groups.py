@@ -54,7 +54,8 @@ class _Product(torch.autograd.Function):
         if not isinstance(weight, Tensor):
             if not (torch.compiler.is_compiling() or _routing.is_transformed() or x.is_meta):
                 return _multiply_each(x, weight, ends)  # dequantizes only the experts that have rows
-            weight = weight.dequantize(x.dtype)
+            weight = weight._dequantize_for(x.dtype)
+            x = x.to(weight.dtype)
         result: Tensor = OPERATORS.multiply_each(x, weight, ends)
         return result
 
@@ -71,8 +72,9 @@ class _Product(torch.autograd.Function):
         gradient = gradient.to(ctx.dtype)
         of_x = of_weight = None
         if ctx.needs_input_grad[0]:
-            weight = weight if ctx.quantized is None else ctx.quantized.dequantize(ctx.dtype)
-            of_x = _product(gradient, weight.mT, ends, ctx.flags).to(ctx.dtype)
+            weight = weight if ctx.quantized is None else ctx.quantized._dequantize_for(ctx.dtype)
+            flags = ctx.flags if weight.dtype is ctx.dtype else None  # no grouped kernel takes fp32
+            of_x = _product(gradient.to(weight.dtype), weight.mT, ends, flags).to(ctx.dtype)
         if ctx.needs_input_grad[1]:
             of_weight = _outer_product(gradient, x, ends)
         return of_x, of_weight, None, None

@@ -41,7 +41,10 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 def pytorch_linear(x: Tensor, weight: Weight, bias: Tensor | None, *, widen: bool) -> Tensor:
     if not isinstance(weight, Tensor):
-        weight = weight.dequantize(x.dtype)
+        weight = weight._dequantize_for(x.dtype)
+        if weight.dtype is not x.dtype:
+            wide = pytorch_linear(x.to(weight.dtype), weight, bias, widen=True)
+            return wide if widen else wide.to(x.dtype)
     checks.operand("weight", weight, "x", x)
     if bias is not None:
         checks.broadcasts("bias", bias, weight.shape[:1])

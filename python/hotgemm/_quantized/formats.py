@@ -88,6 +88,7 @@ class WeightFormat(ABC):
     encoding: Encoding
     scales: ScaleLayout
     x: QuantizedX | None  # None if x stays in 16 bits
+    exceeds_fp16 = False  # whether a product with an fp16 x takes weights that are outside the range of fp16
     reads_nan_scales = False  # from a state_dict; true of the formats in which version 0.1 pickled them
 
     @abstractmethod
@@ -206,6 +207,7 @@ class Mxfp4(WeightFormat):
     encoding = E2M1
     scales = ScaleLayout(torch.float8_e8m0fnu, columns=32)
     x = None
+    exceeds_fp16 = True
 
     def round(self, groups: Tensor, dtype: torch.dtype) -> Arrays:
         # The least power of two that brings the largest weight within 6, which is 0.75 * 2**3.
@@ -220,6 +222,7 @@ class Nvfp4(WeightFormat):
     encoding = E2M1
     scales = ScaleLayout(torch.float8_e4m3fn, columns=16, has_row_scales=True)
     x = None
+    exceeds_fp16 = True
 
     def round(self, groups: Tensor, dtype: torch.dtype) -> Arrays:
         largest = _largest(groups.abs())

@@ -136,6 +136,10 @@ class QuantizedWeight:
             if stored.is_cuda:  # so that constant_weight holds from the first call, on any stream
                 torch.cuda.current_stream(stored.device).synchronize()
 
+    def _dequantize_for(self, dtype: torch.dtype) -> Tensor:
+        """For a product in `dtype`, but in fp32 where the format may lie outside the range of `dtype`."""
+        return self.dequantize(torch.float32 if dtype is torch.float16 and self._header.traits.exceeds_fp16 else dtype)
+
     def _plain(self) -> Plain:
         return packing.unpack(self._stored, self._header) if isinstance(self._stored, Tensor) else self._stored
 
