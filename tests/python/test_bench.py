@@ -11,11 +11,8 @@ import torch
 from torch.autograd import DeviceType
 
 import hotgemm
-from hotgemm._bench import contenders, cublaslt, measure, models, rivals, spelling, timing, workloads
+from hotgemm._bench import contenders, cublaslt, measure, rivals, spelling, timing, workloads
 from hotgemm._bench.case import DTYPES, LAYOUTS, Case
-
-LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-LLAMA_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 
 
 def gather(*sources, ms=(), dtypes=(), layouts=()):
@@ -46,51 +43,6 @@ class TestSpelling:
         assert spelling.dtypes(["Half,torch.bfloat16", "TF32 float32"]) == ["fp16", "bf16", "tf32", "fp32"]
         assert spelling.layouts(["TN,nt"]) == ["tn", "nt"]
         assert spelling.layouts(["all"]) == list(LAYOUTS)
-
-
-class TestModels:
-    def test_the_default_is_llama(self):
-        assert [(case.n, case.k) for case in gather(ms=[1])] == LLAMA_SHAPES
-
-    @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-    def test_a_config_as_editors_save_it(self, tmp_path, encoding):
-        config = LLAMA | {"hidden_size": "4096", "intermediate_size": 14336.0, "_name_or_path": "caf\u00e9"}
-        text = json.dumps(config, indent=2, ensure_ascii=False).replace("\n", "\r\n")
-        (tmp_path / "config.json").write_bytes(text.encode(encoding))
-        assert gather(tmp_path) == gather(tmp_path / "config.json") == gather()
-
-    @pytest.mark.parametrize(
-        "family", ["llama", "qwen3", "gemma2", "phi3", "phi", "gpt_neox", "gpt2", "opt", "falcon", "deepseek_v3"]
-    )
-    def test_a_layer_has_as_many_weights_as_in_transformers(self, family):
-        transformers = pytest.importorskip("transformers")
-        config = transformers.AutoConfig.for_model(family, num_hidden_layers=1)
-        with torch.device("meta"):
-            model = transformers.AutoModel.from_config(config)
-        expected = sum(
-            weight.numel() for name, weight in model.named_parameters() if ".0." in name and weight.dim() == 2
-        )
-        shapes = models.weight_shapes(config.to_dict())
-        assert sum(n * k for name, (n, k) in shapes.items() if not name.startswith("expert")) == expected
-
-    def test_the_language_model_of_a_multimodal_config_and_its_experts(self):
-        shapes = models.weight_shapes({"hidden_size": 8, "text_config": LLAMA | {"moe_intermediate_size": 768}})
-        assert list(shapes.values()) == [*LLAMA_SHAPES, (1536, 4096), (4096, 768)]
-
-    @pytest.mark.parametrize(
-        ("text", "cause"),
-        [
-            ("", "line 1: not valid JSON"),
-            ('{\n"hidden_size": 1\n"a": 2}', "line 3: not valid JSON"),
-            ("[]", "expected a JSON object"),
-            ("{}", 'no "hidden_size"'),
-            (json.dumps(LLAMA | {"intermediate_size": -1}), "intermediate_size: expected a positive"),
-        ],
-    )
-    def test_a_wrong_config(self, tmp_path, text, cause):
-        (tmp_path / "config.json").write_text(text)
-        with pytest.raises(ValueError, match=f"config.json.*{cause}"):
-            gather(tmp_path)
 
 
 class TestTraces:

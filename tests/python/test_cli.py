@@ -79,6 +79,13 @@ def test_info_names_the_driver_that_is_needed(command, monkeypatch):
         ("bench --protocol warm", "cold or chain"),
         ("bench --plot config.json", ".png"),
         ("bench --plot nowhere/plot.png", "nowhere does not exist"),
+        ("bench --experts 8x2x128", "four sizes"),
+        ("bench --experts 8x9x128x64", "cannot choose 9 of 8"),
+        ("bench --experts 8x2x128x64 --dtype tf32", "experts take fp16 or bf16"),
+        ("bench --experts 8x2x128x64 --routing random", "uniform, skewed"),
+        ("bench --routing skewed", "goes with --experts"),
+        ("explain 16 4096 --experts 8x2x128x64", "tokens alone"),
+        ("explain 16 --experts 2048x2x128x64", "1024"),
         ("explain 16 4096", "three sizes"),
         ("explain 16 4096 4096 --card abacus", "abacus"),
         ("explain 16 4096 4096 --ptx --sass", "only one"),
@@ -116,6 +123,14 @@ class TestWithoutGpu:
         kernels = [(row["format"], row["plan"]["kernel"].split("_")[1]) for row in plans]
         assert kernels == [("int4", "int4f16"), ("fp8_block", "fp8block"), (None, "f16")]
         assert json.loads(command("explain", "1x4096x4096", "--format", "int4", "--json").out) == plans[0]["plan"]
+
+    @pytest.mark.parametrize("name", ["dense", "int4"])
+    def test_bench_and_explain_show_both_products_of_experts(self, command, name):
+        layer = "--experts", "128x8x2048x768", "--format", name
+        (row,) = json.loads(command("bench", *layer, "--m", 16, "--json").out)["plans"]
+        assert json.loads(command("explain", 16, *layer, "--json").out) == row["plan"]
+        shown = command("explain", 16, *layer).out
+        assert all(row["plan"][product]["kernel"] in shown for product in ("gate_up", "down"))
 
     @pytest.mark.parametrize("typed", ["16 4096 14336", "16x4096x14336", "16,4096,14336", "16, 4,096, 14k"])
     def test_explain_gives_the_librarys_plan(self, command, typed):

@@ -32,6 +32,10 @@ class Case:
         return f"{self.n}x{self.k}, M = {self.m}, {self.kind}"
 
     @property
+    def label(self) -> str:
+        return f"{self.layer} {self.n}x{self.k}".strip()
+
+    @property
     def kind(self) -> str:
         return f"{self.dtype} {self.format or self.layout}"
 

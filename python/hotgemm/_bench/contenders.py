@@ -73,7 +73,7 @@ def quantized(case: Case, device: str) -> Iterator[Field]:
         expected = (x @ first.dequantize().T).float()
 
         def error(result: torch.Tensor) -> float:
-            return float((result.float() - expected).norm() / expected.norm())
+            return relative_error(result, expected)
 
         ours = _ours_in_linear(x, weights, x.new_empty(case.m, case.n))
         if not all(error(call(0)) < _OUR_LOW_BIT_ERROR for call in ours.values()):
@@ -83,14 +83,24 @@ def quantized(case: Case, device: str) -> Iterator[Field]:
         }
         field = Field(copies, dict(ours), opponents, baseline.notes)
         for name, rival in rivals.available(case.format).items():
-            try:
+            with noting_refusal(name, field.notes):
                 field.opponents[name] = [_checked_rival(rival, x, weights, error)]
-            except torch.OutOfMemoryError:  # noqa: PERF203
-                raise
-            except Exception as refusal:  # libraries refuse a shape or a GPU with any type of exception
-                reason = str(refusal).strip().partition("\n")[0] or type(refusal).__name__
-                field.notes.append(f"{name} is missing from some rows: {reason}")
         yield field
+
+
+@contextlib.contextmanager
+def noting_refusal(opponent: str, notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as refusal:  # libraries refuse a shape or a GPU with any type of exception
+        reason = str(refusal).strip().partition("\n")[0] or type(refusal).__name__
+        notes.append(f"{opponent} is missing from some rows: {reason}")
+
+
+def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((result.float() - expected).norm() / expected.norm())
 
 
 def agree(result: torch.Tensor, expected: torch.Tensor, case: Case) -> bool:

@@ -1,12 +1,14 @@
 """Times one case's contenders under each protocol."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
 
-from . import contenders, timing
+from . import contenders, experts_contenders, roofline, timing
 from .case import Case
+from .experts_case import ExpertsCase
 from .timing import Call
 
 OURS = "hotgemm"
@@ -20,9 +22,10 @@ _LONG_FLOPS = 10**11  # from here on, a few rounds take long and already agree
 
 @dataclass(frozen=True)
 class Result:
-    case: Case
+    case: Case | ExpertsCase
     protocol: str
     microseconds: dict[str, float]  # by contender
+    roofline_microseconds: float | None = None  # for experts
 
     @property
     def teraflops(self) -> float:
@@ -38,8 +41,12 @@ class Result:
 
     @property
     def speedup(self) -> float:
-        """Over the fastest opponent."""
+        """Over the fastest opponent, of which there must be one."""
         return min(self.speedups.values())
+
+    @property
+    def of_roofline(self) -> float | None:
+        return self.roofline_microseconds and self.roofline_microseconds / self.microseconds[OURS]
 
 
 @dataclass
@@ -50,17 +57,25 @@ class Run:
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
-    def measure(self, case: Case, protocols: Sequence[str], device: str = "cuda") -> None:
+    def measure(self, case: Case | ExpertsCase, protocols: Sequence[str], device: str = "cuda") -> None:
         try:
-            with (contenders.quantized if case.format else contenders.dense)(case, device) as entered:
+            with _field(case, device) as entered:
                 self.notes += [note for note in entered.notes if note not in self.notes]
+                least = roofline.microseconds(case) if isinstance(case, ExpertsCase) else None
                 for protocol in protocols:
-                    self.results.append(Result(case, protocol, _race(entered, protocol, case.flops > _LONG_FLOPS)))
+                    times = _race(entered, protocol, case.flops > _LONG_FLOPS)
+                    self.results.append(Result(case, protocol, times, least))
         except torch.OutOfMemoryError:
             self.failures.append(f"{case}: does not fit in the GPU's memory")
         except contenders.WrongResultError as error:
             self.failures.append(f"{case}: {error}")
         torch.cuda.empty_cache()  # the memory of dead graphs cannot be reclaimed during a later capture
+
+
+def _field(case: Case | ExpertsCase, device: str) -> AbstractContextManager[contenders.Field]:
+    if isinstance(case, ExpertsCase):
+        return experts_contenders.experts(case, device)
+    return (contenders.quantized if case.format else contenders.dense)(case, device)
 
 
 def _race(entered: contenders.Field, protocol: str, is_long: bool) -> dict[str, float]:

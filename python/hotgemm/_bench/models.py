@@ -1,7 +1,10 @@
-"""The weights of a transformer layer, from a Hugging Face config.json."""
+"""The products of a transformer's layers, guessed from the keys of a Hugging Face config.json.
+
+This serves where transformers is missing, or does not know the model.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import spelling
 
@@ -14,17 +17,52 @@ _SYNONYMS = {
     "num_attention_heads": ("n_head", "n_heads"),
     "num_key_value_heads": ("num_kv_heads", "n_head_kv"),
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
 }
-_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "activation")
+_TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function", "activation")
 
 
-def weight_shapes(config: Mapping[str, Any]) -> Shapes:
-    """N and K for each product of one layer, with the projections of one input fused as inference engines do."""
+class Experts(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    gated: bool = True
+
+
+class Products(NamedTuple):
+    """The projections of one input are fused, as inference engines fuse them."""
+
+    linear: list[tuple[str, tuple[int, int]]]  # a name, and N and K
+    experts: list[Experts]
+    notes: list[str]
+
+
+def products(config: Mapping[str, Any]) -> Products:
     if isinstance(config.get("text_config"), dict):
         config = config["text_config"]
     hidden = _size(config, "hidden_size")
-    attention = _latent_attention if config.get("kv_lora_rank") else _attention
-    return attention(config, hidden) | _feed_forward(config, hidden)
+    shapes = (_latent_attention if config.get("kv_lora_rank") else _attention)(config, hidden)
+    experts = _experts(config, hidden)
+    if not experts or config.get("first_k_dense_replace") or config.get("mlp_only_layers"):
+        shapes |= _feed_forward(config, hidden)
+    return Products(list(shapes.items()), experts, [])
+
+
+def top_k(config: Mapping[str, Any]) -> int | None:
+    for key in _TOP_K_KEYS:
+        if value := config.get(key):
+            return spelling.stored_size(value[0] if isinstance(value, list) else value, key)
+    return None
+
+
+def _experts(config: Mapping[str, Any], hidden: int) -> list[Experts]:
+    chosen = top_k(config)
+    if not chosen or not any(config.get(key) for key in ("num_experts", *_SYNONYMS["num_experts"])):
+        return []
+    inner = _size(config, "moe_intermediate_size" if config.get("moe_intermediate_size") else "intermediate_size")
+    return [Experts(_size(config, "num_experts"), chosen, hidden, inner, _is_gated(config))]
 
 
 def _attention(config: Mapping[str, Any], hidden: int) -> Shapes:
@@ -52,16 +90,14 @@ def _feed_forward(config: Mapping[str, Any], hidden: int) -> Shapes:
     inner = _size(config, "intermediate_size", default=4 * hidden if "n_embd" in config else 0)
     if not _is_gated(config):
         return {"up": (inner, hidden), "down": (hidden, inner)}
-    shapes = {"gate_up": (2 * inner, hidden), "down": (hidden, inner)}
-    if config.get("moe_intermediate_size"):
-        expert = _size(config, "moe_intermediate_size")
-        shapes |= {"expert gate_up": (2 * expert, hidden), "expert down": (hidden, expert)}
-    return shapes
+    return {"gate_up": (2 * inner, hidden), "down": (hidden, inner)}
 
 
 def _is_gated(config: Mapping[str, Any]) -> bool:
     """No key says so. Models with RMSNorm or SiLU have a gate; GPT-2's kind, with LayerNorm and GELU, has none."""
     activation = str(next((config[key] for key in _ACTIVATION_KEYS if config.get(key)), "silu")).strip().lower()
+    if activation == "relu2":
+        return config.get("model_type") == "bitnet"
     return "rms_norm_eps" in config or activation in ("silu", "swish") or activation.endswith("glu")
 
 

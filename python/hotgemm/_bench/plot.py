@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .measure import PROTOCOLS, Result
-from .report import weight_label
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -27,7 +26,7 @@ def save(results: Sequence[Result], card: str, path: Path) -> None:
 
     panels: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for result in results:
-        line = panels.setdefault(result.protocol, {}).setdefault(weight_label(result.case, with_type=True), [])
+        line = panels.setdefault(result.protocol, {}).setdefault(f"{result.case.label} {result.case.kind}", [])
         line.append((result.case.m, result.speedup))
     opponents = dict.fromkeys(name for result in results for name in result.speedups)
 

@@ -11,11 +11,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from .case import Case
+from .experts_case import ExpertsCase
 from .measure import OURS, PROTOCOLS, Result
 
 
 def as_json(result: Result) -> dict[str, Any]:
-    return asdict(result.case) | {
+    roofline = {"roofline_microseconds": result.roofline_microseconds, "of_roofline": result.of_roofline}
+    return {
+        **asdict(result.case),
+        **(roofline if result.of_roofline else {}),
         "protocol": result.protocol,
         "microseconds": result.microseconds,
         "teraflops": result.teraflops,
@@ -32,48 +36,49 @@ def tables(results: Sequence[Result]) -> Iterator[RenderableType]:
     for (protocol, kind), group in groups.items():
         yield Text(f"\n{kind}, {protocol}: {PROTOCOLS[protocol]}", style="bold")
         yield _times(group)
-        yield _verdict(group)
+        if contested := [result for result in group if result.speedups]:
+            yield _verdict(contested)
 
 
-def plans(planned: Sequence[tuple[Case, dict[str, Any]]]) -> Table:
-    table = _table("M", Column("kernel", overflow="fold"), "split", "blocks")
+def plans(planned: Sequence[tuple[Case | ExpertsCase, dict[str, Any]]]) -> Table:
+    table = _table("weight", "M", Column("kernel", overflow="fold"), "split", "blocks")
     for case, plan in planned:
-        table.add_row(
-            weight_label(case, with_type=True), str(case.m), plan["kernel"], str(plan["split"]), str(plan["blocks"])
-        )
+        products = [plan["gate_up"], plan["down"]] if isinstance(case, ExpertsCase) else [plan]
+        cells = ("\n".join(str(product[key]) for product in products) for key in ("kernel", "split", "blocks"))
+        table.add_row(f"{case.label} {case.kind}", str(case.m), *cells)
     return table
-
-
-def weight_label(case: Case, with_type: bool = False) -> str:
-    return f"{case.layer} {case.n}x{case.k} {case.kind if with_type else ''}".strip()
 
 
 def _times(results: Sequence[Result]) -> Table:
     opponents = list(dict.fromkeys(name for result in results for name in result.speedups))
-    table = _table("M", "us", "TFLOP/s", "TB/s", *(f"vs {name}" for name in opponents))
+    shares = [result.of_roofline for result in results if result.of_roofline]
+    first = "ExKxHxI" if isinstance(results[0].case, ExpertsCase) else "weight (NxK)"
+    roofline = ["of roofline"] if shares else []
+    table = _table(first, "M", "us", "TFLOP/s", "TB/s", *roofline, *(f"vs {name}" for name in opponents))
     previous = None
     for result in results:
-        weight = weight_label(result.case)
         table.add_row(
-            weight if weight != previous else "",
+            result.case.label if result.case.label != previous else "",
             str(result.case.m),
             f"{result.microseconds[OURS]:.1f}",
             f"{result.teraflops:.1f}",
             f"{result.terabytes_per_second:.2f}",
+            *(f"{result.of_roofline:.2f}" for _ in roofline),
             *(_speedup(result.speedups.get(name)) for name in opponents),
         )
-        previous = weight
+        previous = result.case.label
     table.add_section()
     means = (geometric_mean(r.speedups[name] for r in results if name in r.speedups) for name in opponents)
-    table.add_row("geometric mean", "", "", "", "", *map(_speedup, means))
+    mean_share = (f"{geometric_mean(shares):.2f}" for _ in roofline)
+    table.add_row("geometric mean", "", "", "", "", *mean_share, *map(_speedup, means))
     return table
 
 
-def _table(*columns: str | Column) -> Table:
-    """Strings head numeric columns, which are never cut short."""
+def _table(first: str, *columns: str | Column) -> Table:
+    """After the first, strings head numeric columns, which are never cut short."""
     made = (Column(c, justify="right", overflow="fold") if isinstance(c, str) else c for c in columns)
-    first = Column("weight (NxK)", overflow="fold")
-    return Table(first, *made, box=box.HORIZONTALS, show_edge=False, pad_edge=False, collapse_padding=True)
+    labels = Column(first, overflow="fold")
+    return Table(labels, *made, box=box.HORIZONTALS, show_edge=False, pad_edge=False, collapse_padding=True)
 
 
 def _is_loss(speedup: float) -> bool:

@@ -15,6 +15,7 @@ from .._quantized.fields import split_fields
 from .._quantized.formats import E4M3, FORMATS, INT2, INT8, UINT4, Encoding
 
 _FEWEST_INT8_TOKENS = 32  # torch._int_mm refuses 16 or fewer
+_HUMMING_SCALES = {torch.float8_e8m0fnu: "float8e8m0", torch.float8_e4m3fn: "float8e4m3"}
 
 
 class Product(NamedTuple):
@@ -79,6 +80,10 @@ def _humming(x: Tensor, weight: hotgemm.QuantizedWeight) -> Product:
         group_size_n=traits.scales.rows if traits.scales.rows > 1 else None,
         has_zero_point=traits.scales.largest_zero_point is not None,
     )
+    if traits.scales.dtype in _HUMMING_SCALES:
+        weight_config["scale_dtype"] = _HUMMING_SCALES[traits.scales.dtype]
+    if traits.scales.has_row_scales:
+        weight_config["scale_2_type"] = "tensor"
     input_config = config(traits.x.encoding, group_size=traits.x.columns) if traits.x else {}
     make = importlib.import_module("humming.layer").HummingLayer
     layer = make(*weight.shape, weight_config, input_config, torch_dtype=x.dtype).to(x.device)

@@ -6,6 +6,7 @@ from typing import get_args
 
 from .._quantized.formats import Format
 from .case import DTYPES, LAYOUTS
+from .experts_case import ROUTINGS
 
 _LIST_SEPARATOR = r"[,;\s]+"
 _TIMES = "[xX*\N{MULTIPLICATION SIGN}]"
@@ -68,6 +69,23 @@ def shapes(text: str) -> list[tuple[int, ...]]:
             except ValueError as error:
                 raise ValueError(f"in the shape {shape}: {error}") from None
     return found
+
+
+def experts(text: str) -> tuple[int, int, int, int]:
+    """`128x8x2048x768`: the experts, how many a token chooses, and the hidden and intermediate sizes."""
+    if len(found := sides([text])) != 4:
+        raise ValueError(
+            f"--experts expects four sizes, ExKxHxI with K for top-k, such as 128x8x2048x768, got {text!r}"
+        )
+    count, top_k, hidden, intermediate = found
+    return count, top_k, hidden, intermediate
+
+
+def routings(texts: Iterable[str]) -> list[str]:
+    words = [word.lower() for word in _words(texts)]
+    if unknown := [word for word in words if word not in (*ROUTINGS, "all")]:
+        raise ValueError(f"expected a routing out of {', '.join(ROUTINGS)}, got {unknown[0]!r}")
+    return list(ROUTINGS if "all" in words else dict.fromkeys(words))
 
 
 def dtype(text: str) -> str:

@@ -42,6 +42,11 @@ def copies_for(weight_bytes: int) -> int:
     return min(max(math.ceil(_ROTATION_BYTES / weight_bytes), 3), _MOST_COPIES)
 
 
+def copies_for_experts(call_bytes: int, routings: int) -> int:
+    """The same for a layer with this many routings that share no expert. A large layer needs no second copy."""
+    return math.ceil(min(_ROTATION_BYTES / call_bytes, _MOST_COPIES) / routings)
+
+
 def cold(calls: Mapping[str, Call], rounds: int = 9) -> dict[str, float]:
     """Median microseconds of one call on a flushed L2, from the start of its first kernel to the end of its last."""
     graphs = capture(calls, [0])

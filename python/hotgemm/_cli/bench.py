@@ -13,6 +13,7 @@ import hotgemm
 
 from .._bench import contenders, plot, report, spelling, workloads
 from .._bench.case import Case
+from .._bench.experts_case import ExpertsCase
 from .._bench.measure import PROTOCOLS, Run
 from .._quantized.formats import FORMATS
 from . import explain, generate, machine, output
@@ -20,10 +21,12 @@ from . import explain, generate, machine, output
 Words = list[str] | None
 
 _SOURCES_HELP = (
-    "Weight shapes (4096x14336 is NxK, 16x4096x14336 is MxNxK), a model's folder or config.json, "
+    "Weight shapes (4096x14336 is NxK, 16x4096x14336 is MxNxK), a model's folder, config.json or hub name, "
     "or a FlashInfer trace folder. Default: Llama-3.1-8B."
 )
 _FORMATS_HELP = f"The weight: dense (the default), {', '.join(FORMATS)}; or all, for every format but dense."
+_EXPERTS_HELP = "A layer of experts, such as 128x8x2048x768: E experts, top-K, hidden size H, intermediate size I."
+_ROUTING_HELP = "For experts: uniform (the default), skewed (all tokens on the same experts); or all."
 _WHOLE_GRAPH_HELP = "With --generate: compile all layers as one graph, which takes far longer."
 _INTERRUPTED = 130
 
@@ -31,21 +34,25 @@ _INTERRUPTED = 130
 def bench(
     sources: Annotated[Words, typer.Argument(metavar="SHAPE|PATH", help=_SOURCES_HELP)] = None,
     m: Annotated[Words, typer.Option("--m", "-m", "-M", metavar="LIST", help="Token counts, such as 1,16,256.")] = None,
-    model: Annotated[Words, typer.Option(metavar="PATH", help="A model's folder or config.json.")] = None,
+    model: Annotated[Words, typer.Option(metavar="PATH", help="A model's folder, config.json or hub name.")] = None,
     dtype: Annotated[Words, typer.Option(metavar="LIST", help="fp16 (the default), bf16, tf32, fp32.")] = None,
     layout: Annotated[Words, typer.Option(metavar="LIST", help="nt (linear, the default), nn, tn, tt; or all.")] = None,
     formats: Annotated[Words, typer.Option("--format", metavar="LIST", help=_FORMATS_HELP)] = None,
+    experts: Annotated[Words, typer.Option(metavar="ExKxHxI", help=_EXPERTS_HELP)] = None,
+    routing: Annotated[Words, typer.Option(metavar="LIST", help=_ROUTING_HELP)] = None,
     protocol: Annotated[str | None, typer.Option(metavar="cold|chain", help="Time in this way alone.")] = None,
     decode: Annotated[bool, typer.Option("--generate", help="Time a whole model's decoding instead.")] = False,
     whole_graph: Annotated[bool, typer.Option("--whole-graph", help=_WHOLE_GRAPH_HELP)] = False,
     json: output.JsonFlag = False,
     plot_file: Annotated[Path | None, typer.Option("--plot", help="Draw speed-up against M: .png, .svg, .pdf.")] = None,
 ) -> None:
-    """Time hotgemm against PyTorch, the best cuBLASLt algorithm and, with --format, other low-bit kernels."""
+    """Time hotgemm against PyTorch, the best cuBLASLt algorithm, other low-bit kernels and vLLM's experts."""
     sources = [*(sources or []), *(model or [])]
     if decode:
         if m or layout or protocol or plot_file:
             raise ValueError("--generate decodes at batch 1, and takes no --m, --layout, --protocol or --plot")
+        if experts or routing:
+            raise ValueError("--generate runs a model's own experts and router, and takes no --experts or --routing")
         is_sound = generate.run(sources, dtype or [], formats or [], whole_graph=whole_graph, json=json)
         raise typer.Exit(not is_sound)
     if whole_graph:
@@ -57,6 +64,8 @@ def bench(
         spelling.dtypes(dtype or []),
         spelling.layouts(layout or []),
         spelling.weight_formats(formats or []),
+        experts or [],
+        spelling.routings(routing or []),
     )
     protocols = _protocols(protocol)
     if plot_file:
@@ -73,8 +82,9 @@ def bench(
     else:
         console.print(f"No GPU, so nothing is timed: {facts['no_gpu_because']}.")
         plans = _rehearse(run, cases, console)
-    if plot_file and not run.results:
-        run.notes.append(f"{plot_file} was not written, since nothing was timed.")
+    contested = [result for result in run.results if result.speedups]
+    if plot_file and not contested:
+        run.notes.append(f"{plot_file} was not written, since nothing was timed beside an opponent.")
 
     for note in run.notes:
         console.print(note, style="yellow")
@@ -85,8 +95,8 @@ def bench(
         output.print_json(
             {"machine": facts, "results": results, "plans": plans, "notes": run.notes, "failures": run.failures}
         )
-    if plot_file and run.results:
-        plot.save(run.results, facts["gpu"], plot_file)
+    if plot_file and contested:
+        plot.save(contested, facts["gpu"], plot_file)
     raise typer.Exit(bool(run.failures) if finished else _INTERRUPTED)
 
 
@@ -98,7 +108,7 @@ def _protocols(text: str | None) -> list[str]:
     return [name]
 
 
-def _measure(run: Run, cases: Sequence[Case], protocols: Sequence[str]) -> bool:
+def _measure(run: Run, cases: Sequence[Case | ExpertsCase], protocols: Sequence[str]) -> bool:
     """Whether it got to the end. If it did not, `run` keeps what was measured."""
     console = output.console(stderr=True)
     with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as progress:
@@ -117,7 +127,7 @@ def _measure(run: Run, cases: Sequence[Case], protocols: Sequence[str]) -> bool:
     return True
 
 
-def _rehearse(run: Run, cases: Sequence[Case], console: Console) -> list[dict[str, Any]]:
+def _rehearse(run: Run, cases: Sequence[Case | ExpertsCase], console: Console) -> list[dict[str, Any]]:
     """What can be done without a GPU: check a product on the CPU, and show the plans."""
     small = Case(m=5, n=24, k=40, dtype="fp32")
     x, weight = small.operands("cpu")

@@ -23,9 +23,15 @@ def print_json(value: object) -> None:
 def print_record(record: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(record)
-        return
+    else:
+        console().print(_grid(record))
+
+
+def _grid(record: Mapping[str, Any]) -> Table:
     grid = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for key, value in record.items():
-        if value is not None and value != []:
+        if isinstance(value, Mapping):
+            grid.add_row(key.replace("_", " "), _grid(value))
+        elif value is not None and value != []:
             grid.add_row(key.replace("_", " "), ", ".join(map(str, value)) if isinstance(value, list) else str(value))
-    console().print(grid)
+    return grid
