@@ -14,9 +14,10 @@ foreach(name linear experts)
   target_link_libraries(${name} PRIVATE hotgemm::hotgemm CUDA::cudart_static)
 endforeach()
 
-foreach(name simple epilogue pipelined)
+foreach(name simple epilogue softmax quantized pipelined)
   add_executable(tile_${name} tile/${name}.cu)
   target_link_libraries(tile_${name} PRIVATE hotgemm::tile)
 endforeach()
-set_target_properties(tile_simple tile_epilogue PROPERTIES CUDA_ARCHITECTURES "80;90-real")
+set_target_properties(tile_simple tile_epilogue tile_softmax tile_quantized
+                      PROPERTIES CUDA_ARCHITECTURES "80;90a-real")
 set_target_properties(tile_pipelined PROPERTIES CUDA_ARCHITECTURES 90a-real)

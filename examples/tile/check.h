@@ -19,14 +19,15 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-// Uniform values between -1 and 1, on the device and on the host.
+// Uniform values between `low` and `high`, on the device and on the host.
 template <class T>
 class RandomMatrix {
  public:
-  RandomMatrix(int rows, int columns, unsigned seed)
+  RandomMatrix(int rows, int columns, unsigned seed, double low = -1, double high = 1)
       : rows_(rows), columns_(columns), host_(size_t{1} * rows * columns) {
     std::mt19937_64 random(seed);
-    for (T& value : host_) value = static_cast<T>(static_cast<float>(static_cast<int32_t>(random())) * 0x1p-31F);
+    const double unit = (high - low) * 0x1p-32;
+    for (T& value : host_) value = static_cast<T>(static_cast<float>(low + static_cast<uint32_t>(random()) * unit));
     void* memory = nullptr;
     check(cudaMalloc(&memory, host_.size() * sizeof(T)));
     device_.reset(static_cast<T*>(memory));

@@ -6,4 +6,5 @@
 #include <hotgemm/tile/mma.cuh>
 #include <hotgemm/tile/partition.cuh>
 #include <hotgemm/tile/pipeline.cuh>
+#include <hotgemm/tile/reduce.cuh>
 #include <hotgemm/tile/registers.cuh>

@@ -20,6 +20,8 @@ add_example(linear.cpp hotgemm_twin)
 add_example(experts.cpp hotgemm_twin)
 add_example(tile/simple.cu twin_core 150 140 70)
 add_example(tile/epilogue.cu twin_core 70 131 205)
+add_example(tile/softmax.cu twin_core 70 21 72)
+add_example(tile/quantized.cu twin_core 130 70 144)
 add_example(tile/pipelined.cu twin_core 130 264 328)
 
 add_executable(wrapper_tests wrapper_test.cpp)

@@ -1,15 +1,20 @@
 set(tile_includes ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/tests/kernels)
 
-# A file has one language in a directory, so the twin's copy of the test is a link under another name.
-file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tile_test.cu ${CMAKE_CURRENT_BINARY_DIR}/tile_test.cpp SYMBOLIC)
-add_executable(twin_tile_tests ${CMAKE_CURRENT_BINARY_DIR}/tile_test.cpp ../kernels/backend_twin.cpp)
+add_executable(twin_tile_tests ../kernels/backend_twin.cpp)
+add_executable(gpu_tile_tests ../kernels/backend_gpu.cpp)
+foreach(name mma_test pipeline_test values_test)
+  # A file has one language in a directory, so the twin's copy of a test is a link under another name.
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cu ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp SYMBOLIC)
+  target_sources(twin_tile_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
+  target_sources(gpu_tile_tests PRIVATE ${name}.cu)
+endforeach()
+
 target_compile_options(twin_tile_tests PRIVATE -O0)
 target_include_directories(twin_tile_tests PRIVATE . ${tile_includes})
 target_link_libraries(twin_tile_tests PRIVATE twin_core GTest::gmock GTest::gtest_main)
 add_test(NAME twin_tile COMMAND twin_tile_tests)
 add_dependencies(cpu_tests twin_tile_tests)
 
-add_executable(gpu_tile_tests tile_test.cu ../kernels/backend_gpu.cpp)
 set_target_properties(gpu_tile_tests PROPERTIES CUDA_ARCHITECTURES "80-virtual;90a-real" COMPILE_OPTIONS "")
 target_compile_features(gpu_tile_tests PRIVATE cxx_std_20 cuda_std_20)
 target_include_directories(gpu_tile_tests PRIVATE ${tile_includes} ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/include)

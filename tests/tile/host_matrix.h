@@ -1,4 +1,5 @@
-// A matrix for the tile tests: values on the host, and a copy with NaN around and between its lines on the backend.
+// A matrix for the tile tests: values on the host, and a copy with NaN (or 99) around and between its lines on the
+// backend.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -24,18 +25,22 @@ class HostMatrix {
   HostMatrix(int rows, int columns, Lines lines, Access access, bool fractions = false)
       : shape_{nullptr, rows, columns}, first_(lines == Lines::kOddRows ? kMargin + 1 : kMargin) {
     const bool by_columns = lines == Lines::kPaddedColumns;
-    const int pitch = round_up(by_columns ? rows : columns, 8) + (lines == Lines::kOddRows ? 1 : 8);
+    const int pitch = round_up(by_columns ? rows : columns, 16) + (lines == Lines::kOddRows ? 1 : 16);
     shape_.row_stride = by_columns ? 1 : pitch;
     shape_.column_stride = by_columns ? pitch : 1;
-    host_.resize(2 * kMargin + pitch * (by_columns ? columns : rows), static_cast<T>(NAN));
+    host_.resize(2 * kMargin + pitch * (by_columns ? columns : rows), static_cast<T>(std::is_integral_v<T> ? 99 : NAN));
 
     std::mt19937 random(++matrices_made);
     std::uniform_real_distribution<float> values(-2.4F, 2.4F);
     for_each(
         [&](int i, int j) { at(i, j) = static_cast<T>(fractions ? values(random) : std::round(values(random)) + 0); });
-    device_ = backend::allocate(bytes());
-    backend::upload(device_, std::as_bytes(std::span(host_)));
-    backend::declare(device_, bytes(), access);
+    upload(access);
+  }
+
+  // One row of these values, as an input.
+  explicit HostMatrix(const std::vector<T>& values)
+      : shape_{nullptr, 1, static_cast<int>(values.size())}, first_(0), host_(values) {
+    upload(Access::kInput);
   }
 
   HostMatrix(const HostMatrix&) = delete;
@@ -50,7 +55,7 @@ class HostMatrix {
 
   float operator()(int i, int j) const { return static_cast<float>(host_[index(i, j)]); }
 
-  // The backend must hold expected(i, j), rounded once, and the same NaNs as before everywhere else.
+  // The backend must hold expected(i, j), rounded once, and the same filler as before everywhere else.
   template <class Expected>
   void expect(Expected expected) {
     ASSERT_EQ(backend::finish(), std::nullopt);
@@ -72,6 +77,12 @@ class HostMatrix {
   [[nodiscard]] size_t bytes() const { return host_.size() * sizeof(T); }
   [[nodiscard]] size_t index(int i, int j) const { return first_ + i * shape_.row_stride + j * shape_.column_stride; }
   T& at(int i, int j) { return host_[index(i, j)]; }
+
+  void upload(Access access) {
+    device_ = backend::allocate(bytes());
+    backend::upload(device_, std::as_bytes(std::span(host_)));
+    backend::declare(device_, bytes(), access);
+  }
 
   template <class F>
   void for_each(F f) {

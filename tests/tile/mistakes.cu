@@ -9,11 +9,11 @@ using Of = Tile<T, kRows, kColumns>;
 
 // clang-format off
 __global__ void mistake([[maybe_unused]] Tensor<float> z) {
-#if MISTAKE == 1  // each side of a tile must be 8, 16, 32, 64, 128 or 256
+#if MISTAKE == 1  // each side of a tile must be 1, 8, 16, 32, 64, 128 or 256
   Of<24, 16> tile;
 #elif MISTAKE == 2  // does not fit in registers
   Of<256, 256> tile;
-#elif MISTAKE == 3  // elements must be float, f16 or bf16
+#elif MISTAKE == 3  // elements must be float, f16, bf16, e4m3, int8_t or int
   Of<16, 16, double> tile;
 #elif MISTAKE == 4  // as many columns in x as there are rows in y
   auto sums = mma(Of<16, 8>{}, Of<16, 16>{}, Of<16, 16>{});
@@ -39,5 +39,11 @@ __global__ void mistake([[maybe_unused]] Tensor<float> z) {
   auto bytes = sizeof(Feed<f16, 128, 128, 64, 1>);
 #elif MISTAKE == 15  // do not fit in shared memory
   auto bytes = sizeof(Feed<f16, 128, 256, 64, 5>);
+#elif MISTAKE == 16  // or of int for int8_t operands
+  auto sums = mma(Of<16, 32, int8_t>{}, Of<32, 16, int8_t>{}, Of<16, 16>{});
+#elif MISTAKE == 17  // mma needs sides of at least 8
+  auto sums = mma(Of<1, 16>{}, Of<16, 16>{}, Of<1, 16>{});
+#elif MISTAKE == 18  // nothing to reduce
+  auto sums = row_sums(Of<16, 1>{});
 #endif
 }

@@ -27,7 +27,8 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, cudaStream_t stream,
     throw std::invalid_argument("a launch takes from 0 to 2^31 - 1 blocks, but got " + std::to_string(blocks));
   }
   if (blocks == 0) return;
-  const int shared_bytes = std::max({detail::kMmaSharedBytes, detail::kSharedBytesFor<Parameters>...});
+  const int shared_bytes =
+      std::max({detail::kHeaderBytes + detail::kStagingBytes, detail::kSharedBytesFor<Parameters>...});
   runtime::launch(kernel, static_cast<int>(blocks), detail::kThreads, shared_bytes, stream, arguments...);
 }
 

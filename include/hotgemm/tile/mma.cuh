@@ -1,113 +1,78 @@
-// The product of two tiles in registers, on any GPU from sm_80 on. Warps pass each other the operands through slabs.
+// The product of two tiles, on any GPU from sm_80 on.
 #pragma once
 
-#include <cmath>
-#include <hotgemm/tile/registers.cuh>
+#include <hotgemm/tile/multiply.cuh>
+#include <hotgemm/tile/shared.cuh>
 
 namespace hotgemm::tile {
 namespace detail {
 
-// A pipeline's barriers come first, and nothing else may overwrite them.
-constexpr int kBarrierBytes = 1024;
-
-// The slabs of the largest product.
-constexpr int kMmaSharedBytes = kBarrierBytes + (128 + 256) * kSlabRowBytes;
-
-// As much of K as one slab takes. x is K-major, and y is MN-major: a run of square slabs.
-template <class T, int kRows, int kColumns, int kDepth>
-class Step {
- public:
-  static constexpr int kSide = kSlabRowBytes / sizeof(T);
-  static constexpr int kLength = lesser(kDepth, kSide);
-
-  HOTGEMM_DEVICE void stage(const Tile<T, kRows, kDepth>& x, const Tile<T, kDepth, kColumns>& y, int step) const {
-    Layout<kRows, kDepth>::for_each_pair([&](int s, int fragment, int e, int row, int k) {
-      if (kDepth > kSide && k / kSide != step) return;
-      ptx::store_shared(x_.at(row, k % kSide * kBytes), narrow_pair<T>(&x.strips[s].fragments[fragment][e]));
-    });
-    Layout<kDepth, kColumns>::for_each_pair([&](int s, int fragment, int e, int k, int column) {
-      if (kDepth > kSide && k / kSide != step) return;
-      ptx::store_shared(y_slab(column).at(k % kSide, y_byte(column)),
-                        narrow_pair<T>(&y.strips[s].fragments[fragment][e]));
-    });
+// Waits until at most `pending` of this thread's groups of copies are unfinished. The instruction takes a constant.
+template <int kMost>
+HOTGEMM_DEVICE void wait_for_copies(int pending) {
+  if constexpr (kMost > 0) {
+    if (pending < kMost) return wait_for_copies<kMost - 1>(pending);
   }
+  ptx::copy_wait<kMost>();
+}
 
-  HOTGEMM_DEVICE void multiply(Tile<float, kRows, kColumns>& sums) const {
-    if (Out::warp_column() >= kColumns) return;
-#pragma unroll
-    for (int s = 0; s < Out::kStrips; ++s) {
-      if constexpr (std::is_same_v<T, float>) {
-        multiply_by_fma(sums.strips[s], s * Out::kStripDistance + Out::lane_row());
-      } else {
-        multiply_by_mma(sums.strips[s], s * Out::kStripDistance + Out::warp_row());
+template <class T, int kDepth, int kRows, int kColumns>
+HOTGEMM_DEVICE void multiply(Registers<SumOf<T>, kRows, kColumns>& sums, const Tile<T, kRows, kDepth>& x_tile,
+                             const Tile<T, kDepth, kColumns>& y_tile) {
+  constexpr int kStep = kStepDepth<T, kDepth>, kSteps = ceil_div(kDepth, kStep);
+  constexpr int kXBytes = Operand<T, kRows, kDepth, false>::kBytes;
+  constexpr int kStageBytes = kXBytes + Operand<T, kColumns, kDepth, true>::kBytes;
+  constexpr int kStages = lesser(kSteps, kStagingBytes / kStageBytes);
+  const bool by_wgmma = sizeof(T) < 4 && kSuitsWgmma<kRows, kColumns> && ptx::has_wgmma();
+  const unsigned warp = warp_index();
+  const Operand<T, kRows, kDepth, false> x(x_tile);
+  const Operand<T, kColumns, kDepth, true> y(y_tile);
+  const auto stage_of = [](unsigned step) { return stages_base() + step % kStages * kStageBytes; };
+
+#pragma unroll 1
+  for (int step = 0, staged = 0; step < kSteps; ++step) {
+    if (staged < kSteps) ptx::sync_block();
+#pragma unroll 1
+    for (; staged < lesser(step + kStages, kSteps); ++staged) {
+      x.stage({stage_of(staged)}, staged);
+      y.stage({stage_of(staged) + kXBytes}, staged);
+      ptx::copy_commit();
+    }
+    wait_for_copies<kStages - 1>(staged - step - 1);
+    if (by_wgmma) ptx::fence_async_proxy();
+    ptx::sync_block();
+
+    const Lines<T> xs{stage_of(step)}, ys{xs.base + kXBytes};
+    const auto on_tensor_cores = [&](auto x_major, auto y_major) {
+      constexpr Major kX = decltype(x_major)::value, kY = decltype(y_major)::value;
+      if constexpr (sizeof(T) == 2 || (sizeof(T) == 1 && kX == Major::kK && kY == Major::kK)) {
+        if constexpr (kSuitsWgmma<kRows, kColumns>) {
+          if (by_wgmma) return multiply_by_wgmma<T, kStep, kX, kY>(sums, xs.base, ys.base, warp, [] {});
+        }
+        multiply_by_mma<kStep, kX, kY>(sums, xs, ys);
       }
+    };
+    if constexpr (sizeof(T) == 4) {
+      multiply_by_fma<kStep>(sums, xs, ys);
+    } else {
+      with_majors(x.major(), y.major(), on_tensor_cores);
     }
   }
-
- private:
-  using Out = Layout<kRows, kColumns>;
-  using Strip = Accumulator<float, Out::kWarpColumns>;
-  static constexpr int kBytes = sizeof(T);
-
-  [[nodiscard]] HOTGEMM_DEVICE Slab<> y_slab(int column) const {
-    return {x_.base + (greater(kRows, 16) + column / kSide * kSide) * kSlabRowBytes};
-  }
-  static HOTGEMM_DEVICE int y_byte(int column) { return column % kSide * kBytes; }
-
-  // Tensor cores would drop half of each fp32 operand's bits.
-  HOTGEMM_DEVICE void multiply_by_fma(Strip& strip, int row) const {
-#pragma unroll 8
-    for (int k = 0; k < kLength; ++k) {
-      const float x[2] = {ptx::load_shared<float>(x_.at(row, k * kBytes)),
-                          ptx::load_shared<float>(x_.at(row + 8, k * kBytes))};
-      float2 y{};
-      strip.for_each([&](float& sum, int fragment, int e) {
-        const int column = Out::lane_column() + 8 * fragment;
-        if (e == 0) y = ptx::load_shared<float2>(y_slab(column).at(k, y_byte(column)));
-        sum = fmaf(x[e / 2], e % 2 == 0 ? y.x : y.y, sum);
-      });
-    }
-  }
-
-  HOTGEMM_DEVICE void multiply_by_mma(Strip& strip, int row) const {
-    constexpr uint32_t kUpperHalf = kLength == 8 ? 0 : ~0U;  // one mma takes 16 of K, and a tile may have only 8
-#pragma unroll
-    for (int k = 0; k < kLength; k += 16) {
-      const uint4 x = x_.fragment(row, k * kBytes);
-      const uint4 a{x.x, x.y, x.z & kUpperHalf, x.w & kUpperHalf};
-#pragma unroll
-      for (int fragment = 0; fragment < Strip::kFragments; fragment += 2) {
-        const int column = Out::warp_column() + 8 * fragment;
-        const uint4 y = ptx::load_matrices<true>(y_slab(column).fragment_address(k, y_byte(column)));
-        ptx::mma<T>(strip.fragments[fragment], a, {y.x, y.y & kUpperHalf});
-        if constexpr (Strip::kFragments > 1) ptx::mma<T>(strip.fragments[fragment + 1], a, {y.z, y.w & kUpperHalf});
-      }
-    }
-  }
-
-  const Slab<> x_{ptx::shared_base() + kBarrierBytes};
-};
+}
 
 }  // namespace detail
 
-// x @ y + sums.
+// x @ y + sums. The operands are taken by value, so that one which comes straight from `load` still knows its origin.
 template <class X, int kRows, int kDepth, class Y, int kYRows, int kColumns, class S, int kSumRows, int kSumColumns>
-[[nodiscard]] HOTGEMM_DEVICE Tile<S, kSumRows, kSumColumns> mma(const Tile<X, kRows, kDepth>& x,
-                                                                const Tile<Y, kYRows, kColumns>& y,
+[[nodiscard]] HOTGEMM_DEVICE Tile<S, kSumRows, kSumColumns> mma(Tile<X, kRows, kDepth> x, Tile<Y, kYRows, kColumns> y,
                                                                 Tile<S, kSumRows, kSumColumns> sums) {
   static_assert(std::is_same_v<X, Y>, "mma needs x and y of the same element type");
+  static_assert(!std::is_same_v<X, int>, "mma cannot multiply tiles of int");
   static_assert(kDepth == kYRows, "mma needs as many columns in x as there are rows in y");
-  static_assert(std::is_same_v<S, float>, "mma adds up in fp32, so the sums must be a tile of float");
+  static_assert(std::is_same_v<S, SumOf<X>>, "the sums must be a tile of float, or of int for int8_t operands");
   static_assert(kSumRows == kRows && kSumColumns == kColumns, "mma needs sums with x's rows and y's columns");
-  using Step = detail::Step<X, kRows, kColumns, kDepth>;
-  const Step step;
-#pragma unroll
-  for (int i = 0; i < kDepth / Step::kLength; ++i) {
-    ptx::sync_block();
-    step.stage(x, y, i);
-    ptx::sync_block();
-    step.multiply(sums);
-  }
+  static_assert(kRows > 1 && kColumns > 1 && kDepth > 1, "mma needs sides of at least 8");
+  detail::multiply(sums.arranged(std::is_same_v<X, float>), x, y);
   return sums;
 }
 

@@ -65,12 +65,11 @@ class Feed {
   static constexpr int kMostSharedBytes = 227 * 1024;
 
  public:
-  static constexpr int kSharedBytes = detail::kBarrierBytes + kStages * kStageBytes;
+  static constexpr int kSharedBytes = detail::kHeaderBytes + kStages * kStageBytes;
 
   static_assert(std::is_same_v<T, f16> || std::is_same_v<T, bf16>, "a pipeline's elements must be f16 or bf16");
   static_assert(kDepth == detail::kStageDepth, "a pipeline's BK must be 64");
-  static_assert(kRows >= 64 && detail::Layout<kRows, kColumns>::kWarpColumns >= 64,
-                "a pipeline's tile must be at least 64 x 128 or 128 x 64");
+  static_assert(detail::kSuitsWgmma<kRows, kColumns>, "a pipeline's tile must be at least 64 x 128 or 128 x 64");
   static_assert(kStages >= 2, "a pipeline needs at least two stages");
   static_assert(kSharedBytes <= kMostSharedBytes, "so many stages of this size do not fit in shared memory");
 
@@ -103,7 +102,6 @@ class Feed {
 template <class T, int kRows, int kColumns, int kDepth, int kStages>
 class Pipeline {
   using Operands = Feed<T, kRows, kColumns, kDepth, kStages>;
-  using Layout = detail::Layout<kRows, kColumns>;
 
  public:
   HOTGEMM_DEVICE Pipeline(const Feed<T, kRows, kColumns, kDepth, kStages>& feed, int i, int j)
@@ -131,12 +129,11 @@ class Pipeline {
     static_assert(kSumRows == kRows && kSumColumns == kColumns, "mma needs sums with x's rows and y's columns");
     if (multiplied_ == feed_.steps()) return sums;
     ring_.wait_until_full();
-    const bool y_by_k = feed_.y_.major() == Major::kK;
-    if (feed_.x_.major() == Major::kK) {
-      y_by_k ? multiply<Major::kK, Major::kK>(sums) : multiply<Major::kK, Major::kMn>(sums);
-    } else {
-      y_by_k ? multiply<Major::kMn, Major::kK>(sums) : multiply<Major::kMn, Major::kMn>(sums);
-    }
+    auto& registers = sums.arranged(false);
+    detail::with_majors(feed_.x_.major(), feed_.y_.major(), [&](auto x_major, auto y_major) {
+      detail::multiply_by_wgmma<T, kDepth, decltype(x_major)::value, decltype(y_major)::value>(
+          registers, ring_.stage(), ring_.stage() + kYOffset, warp_, [&] { load_next(); });
+    });
     ptx::sync_warp();
     if (lane_index() == 0) ptx::barrier_arrive(ring_.empty());
     ring_.advance();
@@ -162,36 +159,10 @@ class Pipeline {
     ++loaded_;
   }
 
-  template <Major kX, Major kY>
-  HOTGEMM_DEVICE void multiply(Tile<float, kRows, kColumns>& sums) {
-    const int row = warp_ % Layout::kRowWarps / 4 * 64;
-    const int column = warp_ / Layout::kRowWarps * Layout::kWarpColumns;
-    const Descriptor<kY> y(ring_.stage() + kYOffset + column * kSlabRowBytes);
-    pin(sums);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int s = 0; s < Layout::kStrips; ++s) {
-      const Descriptor<kX> x(ring_.stage() + (s * Layout::kStripDistance + row) * kSlabRowBytes);
-#pragma unroll
-      for (int i = 0; i < kMmasPerSlab; ++i) {
-        ptx::wgmma<T, kX == Major::kMn, kY == Major::kMn>(sums.strips[s].fragments, x[i], y[i], true);
-      }
-    }
-    ptx::wgmma_commit();
-    load_next();
-    ptx::wgmma_wait<0>();
-    pin(sums);
-  }
-
-  static HOTGEMM_DEVICE void pin(Tile<float, kRows, kColumns>& sums) {
-#pragma unroll
-    for (auto& strip : sums.strips) strip.pin();
-  }
-
   const Operands& feed_;
   const int i_, j_;
   const int warp_ = warp_index();
-  Ring ring_{ptx::shared_base(), ptx::shared_base() + detail::kBarrierBytes, kStages, Operands::kStageBytes};
+  Ring ring_{ptx::shared_base(), detail::stages_base(), kStages, Operands::kStageBytes};
   Ring loading_ = ring_;
   int loaded_ = 0, multiplied_ = 0;
 };

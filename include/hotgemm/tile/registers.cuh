@@ -1,109 +1,89 @@
 // A tile: a small matrix that the threads of a block hold in their registers.
 #pragma once
 
-#include <hotgemm/tile/tensor.h>
-
-#include <hotgemm/tile/accumulator.cuh>
-#include <hotgemm/tile/slab.cuh>
+#include <algorithm>
+#include <hotgemm/tile/layout.cuh>
+#include <hotgemm/tile/origin.cuh>
 
 namespace hotgemm::tile {
-namespace detail {
 
-// Two warpgroups. So few threads may have all the registers that they can name, and need no __launch_bounds__.
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpThreads;
+// It starts as zeros. Its members are for the tile layer alone.
+template <class T, int kRows, int kColumns>
+struct Tile {
+  static_assert(detail::kIsElement<T>, "a tile's elements must be float, f16, bf16, e4m3, int8_t or int");
+  using Layout = detail::Layout<kRows, kColumns>;
+  using Registers = detail::Registers<detail::Value<T>, kRows, kColumns>;
 
-template <class T>
-constexpr bool kIsElement = std::is_same_v<T, float> || std::is_same_v<T, f16> || std::is_same_v<T, bf16>;
-
-HOTGEMM_CONSTEXPR bool is_side(int side) { return side >= 8 && side <= 256 && (side & (side - 1)) == 0; }
-
-// Warps take strips of 16 rows, and divide the columns only if the rows run out. That is where wgmma leaves its sums.
-// In a very small tile, some of the registers belong to no element.
-template <int kRows, int kColumns>
-struct Layout {
-  static_assert(is_side(kRows) && is_side(kColumns), "each side of a tile must be 8, 16, 32, 64, 128 or 256");
-  static_assert(kRows * kColumns <= 128 * 256, "a tile of more than 128 x 256 elements does not fit in registers");
-
-  static constexpr int kRowWarps = lesser(ceil_div(kRows, 16), kWarps);
-  static constexpr int kStripDistance = 16 * kRowWarps;
-  static constexpr int kStrips = ceil_div(kRows, kStripDistance);
-  static constexpr int kWarpColumns = greater(kColumns * kRowWarps / kWarps, 8);
-  static constexpr bool kFillsRegisters = kStrips * kWarps * 16 * kWarpColumns == kRows * kColumns;
-
-  static HOTGEMM_DEVICE int warp_row() { return ptx::thread_index() / kWarpThreads % kRowWarps * 16; }
-  static HOTGEMM_DEVICE int warp_column() {
-    return kRowWarps == kWarps ? 0 : ptx::thread_index() / kWarpThreads / kRowWarps * kWarpColumns;
-  }
-  static HOTGEMM_DEVICE int lane_row() { return warp_row() + lane_index() / 4; }
-  static HOTGEMM_DEVICE int lane_column() { return warp_column() + lane_index() % 4 * 2; }
-
-  // Calls f(strip, octet, element, row, column) for the first of each two neighbours in a row that this thread holds.
-  template <class F>
-  static HOTGEMM_DEVICE void for_each_pair(F f) {
+  // fp32's mma leaves its sums in the layout that suits it, so that a loop of them exchanges layouts only at its ends.
+  HOTGEMM_DEVICE Registers& arranged(bool for_fma) {
+    if (std::is_same_v<T, float> && in_fma_layout != for_fma) {
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-#pragma unroll
-      for (int e = 0; e < 4; e += 2) {
-#pragma unroll
-        for (int fragment = 0; fragment < kWarpColumns / 8; ++fragment) {
-          const int row = strip * kStripDistance + lane_row() + 4 * e;
-          const int column = lane_column() + 8 * fragment;
-          if (kFillsRegisters || (row < kRows && column < kColumns)) f(strip, fragment, e, row, column);
-        }
-      }
+      for (auto& strip : registers.strips) detail::FmaLayout<Layout::kFragments>::exchange(strip.fragments);
     }
+    in_fma_layout = for_fma;
+    return registers;
   }
+
+  // In the usual layout.
+  [[nodiscard]] HOTGEMM_DEVICE Registers values() const { return Tile(*this).arranged(false); }
+
+  Registers registers{};
+  detail::Origin<T> origin{};
+  bool in_fma_layout = false;
 };
 
-// Two neighbours as they lie in memory.
-template <class T>
-HOTGEMM_DEVICE auto narrow_pair(const float* pair) {
-  if constexpr (std::is_same_v<T, float>) {
-    return float2{pair[0], pair[1]};
+namespace detail {
+
+// The register of `from` that has the value for this one of a kRows by kColumns tile.
+template <int kRows, int kColumns, class V, int kFromRows, int kFromColumns>
+HOTGEMM_DEVICE V broadcast(const Registers<V, kFromRows, kFromColumns>& from, int strip, int fragment, int e) {
+  using To = Layout<kRows, kColumns>;
+  if constexpr (kFromColumns == 1) {
+    return kFromRows == 1 ? from(0, 0, 0) : from(strip, 0, e & 2);
+  } else if constexpr (kFromRows == 1) {
+    // Every warp has the whole row, and picks its own part without indexing registers at run time.
+    V value = from(0, fragment, e % 2);
+#pragma unroll
+    for (int first = To::kFragments; first < kColumns / 8; first += To::kFragments) {
+      if (To::warp_column() == 8 * first) value = from(0, first + fragment, e % 2);
+    }
+    return value;
   } else {
-    return ptx::round_pair<T>(pair[0], pair[1]);
+    return from(strip, fragment, e);
   }
+}
+
+template <int... kSides>
+constexpr int kLongest = std::max({kSides...});
+
+template <int kRows, int kColumns, class F, class... Inputs>
+HOTGEMM_DEVICE Tile<float, kRows, kColumns> map_registers(F& f, const Inputs&... inputs) {
+  Tile<float, kRows, kColumns> result;
+  Layout<kRows, kColumns>::for_each_register([&](int s, int fragment, int e) {
+    result.registers(s, fragment, e) = f(broadcast<kRows, kColumns>(inputs, s, fragment, e)...);
+  });
+  return result;
 }
 
 }  // namespace detail
 
-// It starts as zeros. Whatever T is, the registers hold fp32 values, each of which a T can represent.
-template <class T, int kRows, int kColumns>
-struct Tile {
-  static_assert(detail::kIsElement<T>, "a tile's elements must be float, f16 or bf16");
-  using Layout = detail::Layout<kRows, kColumns>;
-
-  Accumulator<float, Layout::kWarpColumns> strips[Layout::kStrips] = {};
-};
-
-// The tile of f(first's element, the others' elements...). f takes floats and gives a float.
-template <class F, class T, int kRows, int kColumns, class... Others>
-[[nodiscard]] HOTGEMM_DEVICE Tile<float, kRows, kColumns> map(F f, const Tile<T, kRows, kColumns>& first,
-                                                              const Others&... others) {
-  using Layout = detail::Layout<kRows, kColumns>;
-  static_assert((std::is_same_v<typename Others::Layout, Layout> && ...), "map needs tiles of the same shape");
-  Tile<float, kRows, kColumns> result;
-#pragma unroll
-  for (int s = 0; s < Layout::kStrips; ++s) {
-    result.strips[s].for_each([&](float& value, int fragment, int e) {
-      value = f(float{first.strips[s].fragments[fragment][e]}, float{others.strips[s].fragments[fragment][e]}...);
-    });
-  }
-  return result;
+// The tile of f(one element of each tile), as a float. A tile with a side of 1 repeats along that side.
+template <class F, class... T, int... kRows, int... kColumns>
+[[nodiscard]] HOTGEMM_DEVICE auto map(F f, const Tile<T, kRows, kColumns>&... tiles) {
+  constexpr int kHeight = detail::kLongest<kRows...>, kWidth = detail::kLongest<kColumns...>;
+  static_assert((((kRows == kHeight || kRows == 1) && (kColumns == kWidth || kColumns == 1)) && ...),
+                "map needs tiles of the same shape, except for sides of 1");
+  return detail::map_registers<kHeight, kWidth>(f, tiles.values()...);
 }
 
-// Rounds to nearest, ties to even.
+// Rounds to nearest, ties to even. The integers and e4m3 saturate.
 template <class To, class T, int kRows, int kColumns>
 [[nodiscard]] HOTGEMM_DEVICE Tile<To, kRows, kColumns> cast(const Tile<T, kRows, kColumns>& from) {
+  const auto values = from.values();
   Tile<To, kRows, kColumns> result;
-#pragma unroll
-  for (int s = 0; s < detail::Layout<kRows, kColumns>::kStrips; ++s) {
-    result.strips[s].for_each([&](float& value, int fragment, int e) {
-      value = from.strips[s].fragments[fragment][e];
-      if constexpr (sizeof(To) == 2) value = ptx::widen<To>(static_cast<uint16_t>(ptx::round_pair<To>(value, 0)));
-    });
-  }
+  detail::Layout<kRows, kColumns>::for_each_register([&](int s, int fragment, int e) {
+    result.registers(s, fragment, e) = detail::widen<To>(detail::narrow<To>(values(s, fragment, e)));
+  });
   return result;
 }
 

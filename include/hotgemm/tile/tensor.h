@@ -1,12 +1,15 @@
 // A matrix in device memory.
 #pragma once
 
+#include <cuda_fp8.h>
 #include <hotgemm/tile/numbers.h>
 
 namespace hotgemm::tile {
 
 using hotgemm::bf16;
 using hotgemm::f16;
+using hotgemm::SumOf;
+using e4m3 = __nv_fp8_e4m3;
 
 // Element (i, j) is data[i * row_stride + j * column_stride]. An input may repeat itself with a stride of 0.
 template <class T>
