@@ -173,3 +173,20 @@ def deepseek_fp4():
 def bitnet():
     parts = {"weight": torch.tensor([[0x92], [0x09]]).byte(), "weight_scale": torch.tensor([4.0]).bfloat16()}
     return Sample({"quant_method": "bitnet"}, parts)
+
+
+def calibrate(layer):
+    """Sets the scales of a layer that compressed-tensors is to compress, and returns the weight that they give."""
+    from compressed_tensors import quantization
+
+    weights, overall = layer.quantization_scheme.weights, None
+    rows, columns = layer.weight_scale.shape if layer.weight_scale.dim() == 2 else (1, 1)
+    groups = layer.weight.view(rows, len(layer.weight) // rows, columns, -1)
+    if hasattr(layer, "weight_global_scale"):
+        overall = layer.weight_global_scale.copy_(quantization.utils.generate_gparam(*layer.weight.aminmax()))
+    ranges = groups.amin((1, 3)), groups.amax((1, 3))
+    scales, zeros = quantization.utils.calculate_qparams(*ranges, weights, global_scale=overall)
+    parameters = layer.weight_scale, layer.weight_zero_point
+    for parameter, values in zip(parameters, (scales, zeros), strict=True):
+        parameter.copy_(values.view_as(parameter))
+    return quantization.fake_quantize(layer.weight, *parameters, weights, global_scale=overall)

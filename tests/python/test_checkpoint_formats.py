@@ -230,6 +230,12 @@ def test_each_spelling_of_fp8_scales_by_row(tmp_path, settings, scales):
     assert sample.matrix(tmp_path).tolist() == [[0.25, -0.75, 112, 0.375], [0.25] * 4]
 
 
+def test_modelopt_gives_a_lone_block_a_scalar_scale(tmp_path):
+    with pytest.warns(UserWarning, match="weights alone"):
+        matrix = checkpoints.modelopt().changed({"quant_algo": "FP8_PB_WO"}).matrix(tmp_path)
+    assert matrix[0].tolist() == [0.25, -0.75, 112, 0.375]
+
+
 @pytest.mark.parametrize("make", [checkpoints.modelopt, checkpoints.modelopt_mxfp4, checkpoints.modelopt_nvfp4])
 @pytest.mark.parametrize("is_mixed", [False, True])
 def test_both_forms_of_modelopts_config(tmp_path, make, is_mixed):
@@ -330,17 +336,7 @@ def test_what_compressed_tensors_writes(tmp_path, preset, expected_format):
     quantization.apply_quantization_config(model, config)
 
     layer = model["up"].requires_grad_(False)
-    rows, columns = layer.weight_scale.shape if layer.weight_scale.dim() == 2 else (1, 1)
-    groups = layer.weight.view(rows, 256 // rows, columns, -1)
-    overall = None
-    if hasattr(layer, "weight_global_scale"):
-        overall = layer.weight_global_scale.copy_(quantization.utils.generate_gparam(*layer.weight.aminmax()))
-    ranges = groups.amin((1, 3)), groups.amax((1, 3))
-    scales, zeros = quantization.utils.calculate_qparams(*ranges, scheme.weights, global_scale=overall)
-    layer.weight_scale.copy_(scales.view_as(layer.weight_scale))
-    layer.weight_zero_point.copy_(zeros.view_as(layer.weight_scale))
-    parameters = layer.weight_scale, layer.weight_zero_point, scheme.weights
-    expected = quantization.fake_quantize(layer.weight, *parameters, global_scale=overall)
+    expected = checkpoints.calibrate(layer)
     assert error(expected, layer.weight.double()) < 0.15
 
     compressor = library.ModelCompressor.from_pretrained_model(model)

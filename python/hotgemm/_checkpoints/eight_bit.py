@@ -33,6 +33,7 @@ def with_block_scales(
 ) -> Plain:
     n, k = codes.shape
     down, across = ceil_div(n, BLOCK), ceil_div(k, BLOCK)
-    shape = [down, 1, across, 1] if len(layer.shape(part)) == 4 else [down, across]  # the first is ModelOpt's
+    modelopts = [[down, 1, across, 1], *([[]] if down == across == 1 else [])]
+    shape = layer.shape(part) if layer.shape(part) in modelopts else [down, across]
     scales = layer.take_scales(part, shape, divides=divides, bytes_too=bytes_too)
     return Plain(Header("fp8_block", n, k), codes=codes, scales=scales.view(down, across))
