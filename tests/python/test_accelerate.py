@@ -6,12 +6,12 @@ import torch
 from support import assert_same, error
 from tiny_models import (
     DEPTH,
-    FAMILIES,
     FUSED_PRODUCTS,
     SEPARATE_PRODUCTS,
     Products,
     accelerated,
     assert_within_rounding,
+    chain_of,
     count_products,
     dequantized,
     exact_logits,
@@ -24,8 +24,9 @@ from torch import nn
 
 import hotgemm
 
+pytestmark = pytest.mark.filterwarnings("ignore:hotgemm. quantize=.ternary")
+
 FORMATS = ["int4", "ternary", "int8", "fp8", "fp8_block"]
-ONE_LAYER_UNFUSED = FUSED_PRODUCTS + 3
 
 
 def bytes_held(model):
@@ -35,22 +36,6 @@ def bytes_held(model):
     for start, size in sorted((each.untyped_storage().data_ptr(), each.untyped_storage().nbytes()) for each in tensors):
         held, end = held + max(0, start + size - max(start, end)), max(end, start + size)
     return held
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_is_fused_and_keeps_its_logits(family, hopper):
-    original = tiny(hopper, family)
-    model = accelerated(original)
-    with Products() as products:
-        logits(model)
-    has_sub_norms = family == "bitnet"
-    layer = [(True, False, False), (has_sub_norms, False, True), (True, True, False), (has_sub_norms, False, True)]
-    found = [
-        (c.get("gain") is not None, "activation" in c and c["activation"] > 0, "residual" in c) for c in products.calls
-    ]
-    assert found == [*layer * DEPTH, (True, False, False)]
-    assert products.promises() == {True}
-    assert_within_rounding(model, original)
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -95,7 +80,7 @@ def test_quantize_leaves_the_head_and_fuses_the_rest(quantize, hopper):
 def test_blocks_of_scales_that_do_not_line_up_are_left_unmerged(hopper):
     model = tiny(hopper)
     assert "blocks of scales" in hotgemm.accelerate(model, quantize="fp8_block").left["model.layers.0"]
-    assert count_products(model) == SEPARATE_PRODUCTS
+    assert chain_of(model) == "n n n r na r " * DEPTH + "n"
 
 
 def test_a_second_call_changes_nothing_and_a_third_can_quantize(hopper):
@@ -285,7 +270,11 @@ def test_lora_keeps_its_effect(order, hopper):
         torch.manual_seed(1)
         peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), each)
     if order == "before":
-        assert "LoRA" in hotgemm.accelerate(model).left["model.layers.0.self_attn.v_proj.base_layer"]
+        report = hotgemm.accelerate(model)
+        assert "LoRA" in report.left["model.layers.0.self_attn.v_proj.lora_A.default"]
+        assert "adapter" in report.left["model.layers.0"]
+        assert report.changed["model.layers.0.self_attn.v_proj.base_layer"] == "runs hotgemm"
+    assert chain_of(model) == "- - - - na r " * DEPTH + "n"
     assert error(logits(model), logits(original).double()) < 0.03
 
 

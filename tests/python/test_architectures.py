@@ -208,12 +208,6 @@ def test_wrong_scales_of_an_activation_are_refused(scales, cause, tmp_path):
         hotgemm.from_pretrained(tmp_path)
 
 
-def test_quantized_experts_are_refused(tmp_path):
-    export(build("mixtral"), tmp_path, fp8, layers="experts")
-    with pytest.raises(ValueError, match=r"experts\.0\.w1 is quantized, but .* stacks"):
-        hotgemm.from_pretrained(tmp_path)
-
-
 def test_a_subclass_that_computes_something_else_is_refused(tmp_path, monkeypatch):
     class Doubling(nn.Linear):
         def forward(self, x):

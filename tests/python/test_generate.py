@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import hotgemm
 from hotgemm import _cli
 from hotgemm._bench import decoder, generation
 from hotgemm._cli import machine
+from hotgemm._models import experts, sublayers
 
 STEPS = 4
 
@@ -171,26 +173,58 @@ def test_the_command_compares_every_contender(bench, config_file, hopper, monkey
     assert status == 0, err
     theirs, dense, int4, int8 = json.loads(out)["results"]
     assert [each["format"] for each in (theirs, dense, int4, int8)] == [None, None, "int4", "int8"]
-    assert (theirs["contender"], theirs["speedup"], theirs["logit_difference"]) == ("transformers", 1, 0)
+    assert (theirs["contender"], theirs["speedup"], theirs["product_difference"]) == ("transformers", 1, 0)
     assert dense["speedup"] == pytest.approx(dense["tokens_per_second"] / theirs["tokens_per_second"])
-    assert 0 < dense["logit_difference"] < int8["logit_difference"] < int4["logit_difference"] < 0.5
+    assert all(each["logit_difference"] < 0.02 for each in (theirs, dense, int4))
+    assert int4["product_difference"] < int8["product_difference"] < 0.02  # int8 rounds x too
     assert "hotgemm int4" in err
     assert graphs.products() == [0, 0, 0, 4, 1, 4, 4]  # no contender ran a piece that was compiled for another
 
 
-def test_contenders_of_another_family_are_each_compiled(config_file, hopper, monkeypatch):
+@pytest.fixture
+def measured(config_file, hopper, monkeypatch):
+    """Runs each contender for one step, and gives the results and the compiled graphs."""
+
     def run_once(stepper, ids):
         stepper.prefill(ids)
-        return stepper.step().float(), 1.0, 0
+        return stepper.step().float().cpu(), 1.0, 0
+
+    def measure(values, *formats):
+        config_file.write_text(json.dumps(values))
+        return list(generation.measure(generation.Source(config_file, None), formats, whole_graph=False)), graphs
 
     graphs = Graphs()
     monkeypatch.setattr(generation, "Decoder", functools.partial(decoder.Decoder, backend=graphs))
     monkeypatch.setattr(generation, "_DEVICE", hopper)
     monkeypatch.setattr(generation, "_time", run_once)
-    config_file.write_text(json.dumps(settings("phi3", num_hidden_layers=1)))
-    results = list(generation.measure(generation.Source(config_file, None), [], whole_graph=False))
+    return measure
+
+
+def test_contenders_of_another_family_are_each_compiled(measured):
+    results, graphs = measured(settings("phi3", num_hidden_layers=1))
     assert graphs.products() == [0, 5]
     assert not any(result.is_wrong for result in results)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_blocks_of_layers_with_experts_share_their_code(family, measured):
+    results, graphs = measured(settings(family, num_hidden_layers=4), "int4")
+    assert len(graphs) == 3 + 2 + 1  # the embedding is the same for all, and the head for both of hotgemm's
+    assert all(result.logit_difference < 0.05 and not result.is_wrong for result in results)
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "function"), [("llama", sublayers, "linear"), ("mixtral", experts, "experts")]
+)
+def test_a_wrong_kernel_for_quantized_weights_fails(family, module, function, measured, monkeypatch):
+    right = getattr(module, function)
+
+    def wrong(x, weight, *arguments, **keywords):
+        return right(x.flip(-1) if isinstance(weight, hotgemm.QuantizedWeight) else x, weight, *arguments, **keywords)
+
+    monkeypatch.setattr(module, function, wrong)
+    results, _ = measured(settings(family, num_hidden_layers=1), "int4")
+    assert [result.is_wrong for result in results] == [False, False, True]
 
 
 def replayed_by_calling(step):
@@ -203,6 +237,16 @@ def test_a_folders_weights_are_used_and_the_default_is_llama(tmp_path):
     model.save_pretrained(tmp_path)
     assert_same(generation.Source(tmp_path, None).make("cpu").state_dict(), model.state_dict())
     assert generation.Source(None, None).make("meta").num_parameters() == 8_030_261_248
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "skipped"),
+    [("Qwen/Qwen3-30B-A3B", 30_532_122_624, []), ("GPT-OSS-20B", 20_914_757_184, ["model.layers.*.self_attn"])],
+)
+def test_models_that_are_known_by_name(name, size, skipped):
+    source = generation.Source(Path(name), None)
+    model = source.make("meta")
+    assert (model.num_parameters(), source.skipped(model)) == (size, skipped)
 
 
 @pytest.mark.parametrize(

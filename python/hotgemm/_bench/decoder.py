@@ -1,17 +1,22 @@
 """One greedy decoding step of a transformers model at batch 1, compiled, on a static cache."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._models import families, fusion
+from .._models import experts, fusion
 
 CACHE_TOKENS = 128
 
 _MOST_LAYERS_IN_A_BLOCK = 4
+_MOST_WITH_EXPERTS = 2  # which take longer to compile
+
+# Those for which `_first` and `_last` are all that the model does around its layers.
+_PLAIN_MODELS = {"bitnet", "gpt_oss", "llama", "mistral", "mixtral", "olmoe", "qwen2", "qwen3", "qwen3_moe"}
 
 
 class Decoder:
@@ -49,10 +54,11 @@ class Decoder:
     def step(self) -> Any:
         """Replaces `token` by the next one, and returns the logits."""
         logits: Any
-        if self.layers_in_a_block is None:
-            logits = self._whole(self._model, self.token, self._position, {self._cache_keyword: self._cache})
-        else:
-            logits = self._by_blocks(self.layers_in_a_block)
+        with _experts_for_decoding(self._model):
+            if self.layers_in_a_block is None:
+                logits = self._whole(self._model, self.token, self._position, {self._cache_keyword: self._cache})
+            else:
+                logits = self._by_blocks(self.layers_in_a_block)
         self.token.copy_(logits.argmax(-1))
         self._position.add_(1)
         return logits
@@ -73,12 +79,26 @@ class Decoder:
         return self._last(self._model, x)
 
 
+@contextlib.contextmanager
+def _experts_for_decoding(model: Any) -> Iterator[None]:
+    """`generate` has transformers' experts change to `batched_mm` after the prefill."""
+    config = model.config.get_text_config()
+    switches = config._experts_implementation == "grouped_mm"
+    if switches:
+        config._experts_implementation = "batched_mm"
+    try:
+        yield
+    finally:
+        if switches:
+            config._experts_implementation = "grouped_mm"
+
+
 def _layers_in_a_block(model: Any) -> int | None:
-    """None unless `_first` and `_last` are all that the model does around its layers."""
     window = getattr(model.config, "sliding_window", None) or CACHE_TOKENS
-    if families.role(model) != "ForCausalLM" or window < CACHE_TOKENS:
+    if model.config.model_type not in _PLAIN_MODELS or window < CACHE_TOKENS:
         return None
-    return max(size for size in range(1, _MOST_LAYERS_IN_A_BLOCK + 1) if len(model.model.layers) % size == 0)
+    most = _MOST_WITH_EXPERTS if any(map(experts.is_experts, model.modules())) else _MOST_LAYERS_IN_A_BLOCK
+    return max(size for size in range(1, most + 1) if len(model.model.layers) % size == 0)
 
 
 def _whole(model: Any, tokens: Tensor, positions: Tensor, cache: dict[str, Any]) -> Any:

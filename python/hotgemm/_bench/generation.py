@@ -1,20 +1,23 @@
 """A whole model's decoding speed and memory, before and after `accelerate`."""
 
+import copy
 import gc
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _json_files
+from .._models import quantization
 from .._models.accelerate import accelerate
-from .._quantized.formats import Format
-from . import models, timing
+from .._quantized.formats import FORMATS, Format
+from . import configurations, reference, timing
 from .decoder import CACHE_TOKENS, Decoder
 
 PROMPT_TOKENS = 16
@@ -22,63 +25,72 @@ NEW_TOKENS = CACHE_TOKENS - PROMPT_TOKENS
 
 _DEVICE = "cuda"
 _ROUNDS = 3
-_LARGEST_DIFFERENCE = 0.5  # rounding gives a few percent, and unrelated logits 1.4
-_LLAMA_3_1_8B = models.LLAMA_3_1_8B | {
-    "model_type": "llama",
-    "num_hidden_layers": 32,
-    "vocab_size": 128256,
-    "rms_norm_eps": 1e-5,
-    "max_position_embeddings": 131072,
-    "rope_theta": 500000.0,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
+
+
+class _Limits(NamedTuple):
+    product: float
+    logits: float
+
+
+# Unrelated results differ by 1.4. A deep random model magnifies each product's rounding some ten times in its logits.
+_LIMITS = _Limits(product=0.02, logits=0.5)
+_LIMITS_WITH_ROUNDED_X = _Limits(product=0.15, logits=0.8)
 
 
 @dataclass
 class Result:
+    """A difference is a norm, relative to that of what transformers gives on the dequantized weights."""
+
     contender: str
     format: str | None
     tokens_per_second: float
     speedup: float
     peak_bytes: int
-    logit_difference: float  # the norm of the first step's difference from transformers', over the norm of those
+    logit_difference: float  # of the first step
+    product_difference: float  # the largest of any linear layer or layer of experts, on transformers' own input
     compile_seconds: float
     layers_in_a_block: int | None
 
     @property
     def is_wrong(self) -> bool:
-        return not self.logit_difference < (_LARGEST_DIFFERENCE if self.format is None else torch.inf)
+        limits = _LIMITS if self.format is None or FORMATS[self.format].x is None else _LIMITS_WITH_ROUNDED_X
+        return not (self.product_difference < limits.product and self.logit_difference < limits.logits)
 
 
 class Source:
     """A model that can be made again and again with the same weights. Making a source reads only the config."""
 
     def __init__(self, path: Path | None, dtype: torch.dtype | None) -> None:
-        if path is not None and not path.exists():
-            raise ValueError(f"--generate expects a model's folder or config.json, but there is no {path}")
-        file = path / "config.json" if path is not None and path.is_dir() else path
-        settings = dict(_LLAMA_3_1_8B) if file is None else _json_files.read_object(file)
-        is_quantized = settings.pop("quantization_config", None) is not None
-        has_weights = path is not None and any([*path.glob("*.safetensors"), *path.glob("pytorch_model*.bin")])
-        self.name = "Llama-3.1-8B" if path is None else str(path)
-        self.weights = path if has_weights and not is_quantized else None
+        self.weights = None
+        if path is not None and path.exists():
+            self.name, settings = str(path), _json_files.read_object(path / "config.json" if path.is_dir() else path)
+            has_weights = any([*path.glob("*.safetensors"), *path.glob("pytorch_model*.bin")])
+            self.weights = path if has_weights and settings.get("quantization_config") is None else None
+        elif name := configurations.find(str(path or configurations.DEFAULT)):
+            self.name, settings = name, copy.deepcopy(configurations.BY_NAME[name])
+        else:
+            expected = f"a model's folder or config.json, or one of {', '.join(configurations.BY_NAME)}"
+            raise ValueError(f"--generate expects {expected}, but there is no {path}")
+        stored_as = settings.pop("quantization_config", None)
+        unconverted = stored_as.get("modules_to_not_convert") if isinstance(stored_as, dict) else None
+        self._unconverted = [str(each) for each in unconverted or ()]
         self.config = _config(settings, self.name)
         self.dtype = dtype or (torch.float16 if self.config.dtype is torch.float16 else torch.bfloat16)
 
     def make(self, device: str) -> Any:
         from transformers import AutoModelForCausalLM
 
+        config = copy.deepcopy(self.config)  # `accelerate` writes to a model's own
         if self.weights is not None:
-            return AutoModelForCausalLM.from_pretrained(self.weights, config=self.config, dtype=self.dtype).to(device)
+            return AutoModelForCausalLM.from_pretrained(self.weights, config=config, dtype=self.dtype).to(device)
         torch.manual_seed(0)
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(self.config, dtype=self.dtype).eval()
+            return AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
+
+    def skipped(self, model: Any) -> list[str]:
+        """What the published checkpoint leaves in 16 bits, as gpt-oss does its attention."""
+        names = [name for name, _ in model.named_modules()]
+        return [each for each in self._unconverted if any(quantization.matches(name, each) for name in names)]
 
 
 def measure(source: Source, formats: Sequence[Format], *, whole_graph: bool) -> Iterator[Result]:
@@ -86,27 +98,39 @@ def measure(source: Source, formats: Sequence[Format], *, whole_graph: bool) -> 
     model = source.make(_DEVICE)
     vocabulary = model.config.get_text_config().vocab_size
     prompt = torch.randint(vocabulary, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)).to(_DEVICE)
-    first: tuple[Tensor, float] | None = None
+    first_speed = None
     for index, format_name in enumerate([None, None, *formats]):
         if index > 2:  # the 16-bit weights are gone
             del model
+            gc.collect()
             model = source.make(_DEVICE)
         if index > 0:
-            accelerate(model, quantize=format_name)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "hotgemm: .*ternary")  # only the speed matters here
+                accelerate(model, quantize=format_name, skip=source.skipped(model) if format_name else None)
         decoder = Decoder(model, whole_graph=whole_graph)
         if decoder.layers_in_a_block is None:
             torch.compiler.reset()  # or PyTorch 2.11 may go on running the previous contender's code
         with torch.no_grad():
+            expected = reference.compute(model, source.config, prompt)
             started = time.perf_counter()
             decoder.prefill(prompt)
             decoder.step()
             compile_seconds = time.perf_counter() - started
             logits, speed, peak_bytes = _time(decoder, prompt)
-        first = first or (logits, speed)
-        difference = ((logits - first[0]).norm() / first[0].norm()).item()
-        contender, size = "hotgemm" if index else "transformers", decoder.layers_in_a_block
+        first_speed, size = first_speed or speed, decoder.layers_in_a_block
         del decoder
-        yield Result(contender, format_name, speed, speed / first[1], peak_bytes, difference, compile_seconds, size)
+        yield Result(
+            contender="hotgemm" if index else "transformers",
+            format=format_name,
+            tokens_per_second=speed,
+            speedup=speed / first_speed,
+            peak_bytes=peak_bytes,
+            logit_difference=reference.difference(logits, expected.logits).item(),
+            product_difference=expected.product_difference,
+            compile_seconds=compile_seconds,
+            layers_in_a_block=size,
+        )
 
 
 def _time(decoder: Decoder, prompt: Tensor) -> tuple[Tensor, float, int]:

@@ -33,7 +33,9 @@ def run(paths: Sequence[str], dtypes: Sequence[str], formats: Sequence[str], *, 
         f"{facts['gpu']}\n{source.name} with {'its' if source.weights else 'random'} weights: batch 1, "
         f"{generation.NEW_TOKENS} tokens after {generation.PROMPT_TOKENS}, compiled and replayed from a CUDA graph\n"
     )
-    console.print(f"{'':18}{'tokens/s':>10}{'speed-up':>10}{'peak GiB':>10}{'logits off':>12}{'compile s':>11}")
+    console.print(
+        f"{'':25}{'tokens/s':>9}{'speed-up':>10}{'peak GiB':>10}{'logits off':>12}{'product off':>13}{'compile s':>11}"
+    )
     results = []
     try:
         for result in generation.measure(source, low_bit, whole_graph=whole_graph):
@@ -48,7 +50,7 @@ def run(paths: Sequence[str], dtypes: Sequence[str], formats: Sequence[str], *, 
 
 def _line(result: generation.Result, dtype: str) -> str:
     return (
-        f"{f'{result.contender} {result.format or dtype}':18}{result.tokens_per_second:10.1f}{result.speedup:9.3f}x"
-        f"{result.peak_bytes / 2**30:10.2f}{result.logit_difference:12.1%}{result.compile_seconds:11.1f}"
-        f"{' FAILED' if result.is_wrong else ''}"
+        f"{f'{result.contender} {result.format or dtype}':25}{result.tokens_per_second:9.1f}{result.speedup:9.3f}x"
+        f"{result.peak_bytes / 2**30:10.2f}{result.logit_difference:12.1%}{result.product_difference:13.1%}"
+        f"{result.compile_seconds:11.1f}{' FAILED' if result.is_wrong else ''}"
     )

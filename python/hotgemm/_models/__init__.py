@@ -1,1 +1,1 @@
-"""Whole models. Only `quantizer` imports transformers, and only once a model of that library needs it."""
+"""Whole models. transformers is imported only once a model of that library needs it."""

@@ -3,90 +3,128 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
+from collections.abc import Iterable
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .. import _routing
-from .._quantized import weight as quantized
-from .._quantized.formats import FORMATS, Format
-from .._quantized.plain import Header
-from . import devices, families, fusion, writes
-from .layers import HotgemmLinear, QuantizedLinear
+from .._quantized.formats import Format
+from . import classes, devices, experts, families, fusion, inventory, layers, quantization, writes
+from .experts import Experts, HotgemmExperts
+from .fusion import FusedHead, FusedLayer
+from .layers import DenseLayer, Layer, QuantizedLinear
+from .mixture import Mixture
+from .quantization import DEFAULT_GROUP_SIZE, Recipe
+from .quantized_experts import QuantizedExperts
 from .report import Report
+from .stored import Storing
 
 _LINEAR_KINDS = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")  # others that the report should mention
-_TIED = "a weight is tied to another"
 
 
-def accelerate(model: nn.Module, *, quantize: Format | None = None) -> Report:
-    """Moves a model's `nn.Linear` layers to hotgemm, in place, and returns a printable report.
+def accelerate(
+    model: nn.Module,
+    *,
+    quantize: Format | None = None,
+    group_size: int | None = DEFAULT_GROUP_SIZE,
+    skip: Iterable[str] | None = None,
+) -> Report:
+    """Moves a model's linear layers and experts to hotgemm, in place, and returns a printable report.
 
-    In transformers' Llama, Mistral, Qwen2, Qwen3 and BitNet it also merges projections and fuses norms, activations
-    and residuals. Call it again after giving a layer another weight.
+    In the families of transformers that docs/models.md lists, it also merges projections and fuses norms, activations,
+    routers and residuals. Call it again after giving a layer another weight.
 
     Args:
         model: Any module. A second call takes up what has changed since the first.
-        quantize: A format of `hotgemm.quantize`, for all but `lm_head` and tied weights. It cannot be undone.
+        quantize: A format of `hotgemm.quantize`, for all but output layers, routers and tied weights. It cannot be
+            undone.
+        group_size: As for `hotgemm.quantize`.
+        skip: Modules that are not to be quantized, by any part of their names: `["down_proj", "layers.0", "vis*"]`.
     """
     _check_model(model)
-    check_format(quantize)
-    report, tied, heads = Report(), _tied_modules(model), _heads(model)
-    read_directly = _read_directly(model)
+    return apply(model, Recipe.checked(quantize, group_size, skip))
 
-    for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear) and not type(module).__name__.endswith(_LINEAR_KINDS):
-            continue
-        if obstacle := _linear_obstacle(module, read_directly):
-            report.left[name] = obstacle
-            continue
-        assert isinstance(module, nn.Linear)
-        if type(module) is nn.Linear:
-            module.__class__ = HotgemmLinear
-        kept_because = None
-        if quantize is not None and isinstance(module, HotgemmLinear):
-            kept_because = _quantize(module, quantize, is_head=module in heads, is_tied=module in tied)
-        if isinstance(module, HotgemmLinear):
-            module.settle()
-        _describe_linear(report, name, module, kept_because)
 
+def apply(model: nn.Module, recipe: Recipe | None) -> Report:
+    report = Report(bytes_before=inventory.total(list(inventory.items(model))))
+    taken = takeable(model, report)
+    kept = {} if recipe is None else _quantize(model, list(taken.values()), recipe)
+    for module in taken.values():
+        (experts.take if experts.is_experts(module) else layers.take)(module)
+    experts.select(model)
+    for name, module in taken.items():
+        _describe(report, name, module, kept.get(module))
+
+    tied = quantization.tied_modules(model)
     for name, module in model.named_modules():
-        if families.role(module) == "DecoderLayer":
+        if families.is_a(module, "DecoderLayer"):
             _fuse_layer(report, name, module, tied)
-        elif families.role(module) == "ForCausalLM":
+        elif families.is_a(module, "ForCausalLM"):
             _fuse_head(report, name, module)
+        elif type(module).__name__.endswith("DecoderLayer"):
+            report.left[name] = f"not fused, as hotgemm does not know {type(module).__name__}"
 
-    if "transformers.modeling_utils" in sys.modules and any(isinstance(m, QuantizedLinear) for m in model.modules()):
+    if "transformers.modeling_utils" in sys.modules and any(isinstance(each, Storing) for each in model.modules()):
         from . import quantizer
 
         quantizer.mark_quantized(model)
     for device in {parameter.device for parameter in model.parameters()}:
         devices.finish_writes(device)
+    _count(report, model)
     return report
 
 
 def restore(model: nn.Module) -> Report:
     """Undoes `accelerate`, in place, and returns a printable report. Quantized layers stay quantized."""
     _check_model(model)
-    report = Report()
+    report = Report(bytes_before=inventory.total(list(inventory.items(model))))
     for name, module in model.named_modules():
-        if isinstance(module, fusion.Fused) and "original" not in vars(type(module)):
+        if isinstance(module, Storing):
+            report.left[name] = "quantized, and the original weight is gone"
+        elif isinstance(module, classes.Derived) and classes.is_derived_further(module):
             report.left[name] = "another library, such as FSDP, has derived its class from ours"
-        elif isinstance(module, fusion.Fused):
+        elif isinstance(module, (FusedLayer, FusedHead)):
             fusion.unfuse(module)
             report.changed[name] = "no longer fused"
-        elif type(module) is HotgemmLinear:
+        elif isinstance(module, HotgemmExperts):
             module.restore()
-            report.changed[name] = "nn.Linear again"
-        elif isinstance(module, QuantizedLinear):
-            report.left[name] = "quantized, and the original weight is gone"
+            report.changed[name] = "transformers' experts again"
+        elif isinstance(module, DenseLayer) and layers.is_linear(module):
+            kind = module.original
+            module.restore()
+            report.changed[name] = f"{'nn.Linear' if kind is nn.Linear else kind.__name__} again"
+    experts.deselect(model)
+    report.bytes_after, report.share = _shares(model, list(inventory.items(model)))
     return report
 
 
-def check_format(quantize: object) -> None:
-    if quantize is not None and (not isinstance(quantize, str) or quantize not in FORMATS):
-        raise ValueError(f"hotgemm: quantize must be None or one of {', '.join(FORMATS)}, but is {quantize!r}")
+def takeable(model: nn.Module, report: Report) -> dict[str, nn.Module]:
+    """The linear layers and experts that hotgemm can run, by name. The others are entered in the report."""
+    read_directly, found = _read_directly(model), {}
+    for name, module in model.named_modules():
+        is_layer = isinstance(module, nn.Linear) or type(module).__name__.endswith(_LINEAR_KINDS)
+        if (is_layer and not hasattr(module, "base_layer")) or experts.is_experts(module):
+            obstacle = None if isinstance(module, Storing) else read_directly.get(module) or _obstacle(module)
+            if obstacle is None:
+                found[name] = module
+            else:
+                report.left[name] = obstacle
+    return found
+
+
+def share_left(model: nn.Module) -> float:
+    """Of the bytes that are multiplied, those left to PyTorch. A layer on the CPU only waits to be moved."""
+    matrices = [each for each in inventory.items(model) if each.is_matrix and not each.is_table]
+    ours = _running(model)
+    ours |= {each for each in model.modules() if isinstance(each, (Layer, Experts)) and each.weights()[0].is_cpu}
+    return inventory.total([each for each in matrices if each.module not in ours]) / max(inventory.total(matrices), 1)
+
+
+def _running(model: nn.Module) -> set[nn.Module]:
+    """The modules whose weights hotgemm runs."""
+    modules = {each for each in model.modules() if isinstance(each, (Layer, Experts)) and each.runs_our_kernels()}
+    plans = (each.plan for each in model.modules() if isinstance(each, FusedLayer) and each.plan is not None)
+    return modules | {plan.feed_forward.router for plan in plans if isinstance(plan.feed_forward, Mixture)}
 
 
 def _check_model(model: object) -> None:
@@ -94,90 +132,94 @@ def _check_model(model: object) -> None:
         raise TypeError(f"hotgemm: model must be a torch.nn.Module, but is {type(model).__name__}")
 
 
-def _tied_modules(model: nn.Module) -> set[nn.Module]:
-    def identity(parameter: Tensor) -> object:
-        has_address = type(parameter) is nn.Parameter and not parameter.is_meta
-        return (parameter.device, parameter.data_ptr()) if has_address else id(parameter)
-
-    uses = Counter(identity(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    return {m for m in model.modules() if any(uses[identity(each)] > 1 for each in m.parameters(recurse=False))}
-
-
-def _heads(model: nn.Module) -> set[nn.Module]:
-    named = {module for name, module in model.named_modules() if name.rpartition(".")[2] == "lm_head"}
-    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
-    return named | {getter() for getter in getters if getter is not None}
-
-
 def _read_directly(model: nn.Module) -> dict[nn.Module, str]:
-    """The layers whose parents use their weights, each with the reason to leave it."""
+    """The modules whose parents use their weights, each with the reason to leave it."""
     reasons: dict[nn.Module, str] = {}
     for parent in model.modules():
         if isinstance(parent, (nn.TransformerEncoderLayer, nn.MultiheadAttention)):
             reasons |= dict.fromkeys(parent.children(), f"nn.{type(parent).__name__} reads its weight directly")
-        elif hasattr(parent, "base_layer"):
-            reasons |= dict.fromkeys(parent.modules(), "part of an adapter, such as LoRA")
+        elif isinstance(base := getattr(parent, "base_layer", None), nn.Module):
+            own = (each for child in parent.children() if child is not base for each in child.modules())
+            reasons |= dict.fromkeys(own, "an adapter's own matrix, such as LoRA's")
+            if experts.is_experts(base):
+                reasons[base] = "an adapter, such as LoRA, adds to its stacks"
     return reasons
 
 
-def _linear_obstacle(module: nn.Module, read_directly: dict[nn.Module, str]) -> str | None:
-    if isinstance(module, QuantizedLinear):
-        return None
-    if module in read_directly:
-        return read_directly[module]
-    if type(module) not in (nn.Linear, HotgemmLinear):
+def _obstacle(module: nn.Module) -> str | None:
+    if experts.is_experts(module):
+        if obstacle := experts.obstacle(module):
+            return obstacle
+    elif not layers.is_linear(module):
         return f"a {type(module).__name__}, not a plain nn.Linear"
     if writes.has_hooks(module):
-        return "has a hook, as for offloading or a device_map over several devices"
+        return "has a hook, as for offloading"
     if writes.is_under_fsdp(module):
         return "FSDP manages its weight"
-    if type(module.weight) is not nn.Parameter:
-        return f"its weight is a {type(module.weight).__name__}"
+    for name in quantization.weight_names(module):
+        if type(weight := getattr(module, name)) is not nn.Parameter:
+            return f"its weight is a {type(weight).__name__}"
     return None
 
 
-def _quantize(layer: nn.Linear, format_name: Format, *, is_head: bool, is_tied: bool) -> str | None:
-    """None, or why the layer keeps its weight."""
-    weight = layer.weight
-    if is_head or is_tied:
-        return "it is the output layer" if is_head else _TIED
-    if weight.is_meta or weight.dtype not in _routing.KERNEL_DTYPES:
-        return "its weight is on the meta device" if weight.is_meta else f"its weight is {weight.dtype}"
-    try:
-        Header(format_name, *weight.shape).check()
-    except ValueError as error:
-        return str(error)
-    with torch.inference_mode(False):
-        QuantizedLinear.replacing(layer, quantized.quantize(weight, format_name))
-    return None
+def _quantize(model: nn.Module, modules: list[nn.Module], recipe: Recipe) -> dict[nn.Module, str]:
+    """Returns why each of the others keeps its weight."""
+    kept, chosen = recipe.exempt(model), []
+    for module in modules:
+        if isinstance(module, Storing) or module in kept:
+            continue
+        is_meta = any(each.is_meta for each in module.parameters())
+        if obstacle := "its weight is on the meta device" if is_meta else recipe.obstacle(module):
+            kept[module] = obstacle
+        else:
+            chosen.append(module)
+    if not chosen:
+        return kept
+    first = quantization.weight_names(chosen[0])[0]
+    recipe.warn_of_ruin(chosen[0], first, getattr(chosen[0], first))
+    for layer in model.modules():
+        if isinstance(layer, FusedLayer):
+            layer.release()
+    for module in chosen:
+        names = quantization.weight_names(module)
+        quantization.install(module, {name: recipe.round(module, name, getattr(module, name)) for name in names})
+    return kept
 
 
-def _describe_linear(report: Report, name: str, layer: nn.Linear, kept_because: str | None) -> None:
-    if isinstance(layer, QuantizedLinear):
-        report.changed[name] = f"runs hotgemm in {layer.stored.format}"
+def _describe(report: Report, name: str, module: Any, kept_because: str | None) -> None:
+    why = module.why_unchained() if isinstance(module, Experts) else None
+    notes = f"; {why}" if why else ""
+    if isinstance(module, (QuantizedLinear, QuantizedExperts)):
+        formats = module.stored.format if isinstance(module, QuantizedLinear) else module.formats()
+        report.changed[name] = f"runs hotgemm in {formats}{notes}"
         return
     kept = f"; not quantized, as {kept_because}" if kept_because else ""
-    if devices.is_faster_for(layer.weight):
-        report.changed[name] = f"runs hotgemm{kept}"
+    if module.runs_our_kernels():
+        report.changed[name] = f"runs hotgemm{kept}{notes}"
     else:
-        where = f"{str(layer.weight.dtype).removeprefix('torch.')} on {layer.weight.device}"
+        weight = module.weights()[0]
+        where = f"{str(weight.dtype).removeprefix('torch.')} on {weight.device}"
         report.left[name] = f"in {where}, so PyTorch runs it until it is in 16 bits on a Hopper GPU{kept}"
 
 
 def _fuse_layer(report: Report, name: str, layer: nn.Module, tied: set[nn.Module]) -> None:
-    obstacle = "it has a forward of its own" if "forward" in vars(layer) else fusion.layer_obstacle(layer)
-    if obstacle is None and tied.intersection(fusion.projections(layer)):
-        obstacle = _TIED
-    if obstacle is None:
-        fusion.fuse(layer)
-        assert isinstance(layer, fusion.FusedLayer)
-        if layer.merged is not None:
-            report.changed[name] = "fused into four products"
-            return
-        obstacle = layer.why_unmerged or "PyTorch runs its projections"
-    elif isinstance(layer, fusion.Fused):
-        fusion.unfuse(layer)
-    report.left[name] = f"not fused, as {obstacle}"
+    is_tied = any(isinstance(each, nn.Linear) and each in tied for each in layer.modules())
+    if is_tied or writes.has_own_forward(layer):
+        if isinstance(layer, FusedLayer):
+            fusion.unfuse(layer)
+        report.left[name] = f"not fused, as {quantization.TIED if is_tied else 'it has a forward of its own'}"
+        return
+    fusion.fuse(layer)
+    assert isinstance(layer, FusedLayer)
+    reasons = "; ".join(layer.why_unfused)
+    if layer.plan is None:
+        report.left[name] = f"not fused ({reasons})"
+    elif reasons:
+        report.changed[name], report.left[name] = "partly fused", f"partly unfused ({reasons})"
+    elif isinstance(layer.plan.feed_forward, Mixture):
+        report.changed[name] = "fused, with its router and experts"
+    else:
+        report.changed[name] = "fused into four products" if layer.plan.has_four_products() else "fused"
 
 
 def _fuse_head(report: Report, name: str, model: nn.Module) -> None:
@@ -185,8 +227,25 @@ def _fuse_head(report: Report, name: str, model: nn.Module) -> None:
     obstacle = "the model has a forward of its own" if "forward" in vars(model) else fusion.head_obstacle(model)
     if obstacle is None:
         fusion.fuse(model)
-        assert isinstance(model, fusion.FusedHead)
+        assert isinstance(model, FusedHead)
         if model.lm_head.runs_our_kernels():
             report.changed[norm] = "folded into lm_head"
             return
     report.left[norm] = f"not fused, as {obstacle or 'PyTorch runs lm_head'}"
+
+
+def _count(report: Report, model: nn.Module) -> None:
+    """Adds the figures, and the large matrices that the report does not mention yet."""
+    items, ours = list(inventory.items(model)), _running(model)
+    report.bytes_after, report.share = _shares(model, items)
+    run = {id(each.parameter) for each in items if each.module in ours}
+    for item in items:
+        is_mentioned = id(item.parameter) in run or item.name.rpartition(".")[0] in report.left
+        if not is_mentioned and item.module not in ours and inventory.is_large(item, report.bytes_after):
+            report.left[item.name] = inventory.why_left(item)
+
+
+def _shares(model: nn.Module, items: list[inventory.Item]) -> tuple[int, float]:
+    """All bytes, and the share of them that hotgemm runs."""
+    ours, total = _running(model), inventory.total(items)
+    return total, inventory.total([each for each in items if each.module in ours]) / max(total, 1)

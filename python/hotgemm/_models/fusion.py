@@ -1,141 +1,203 @@
-"""A decoder layer as four products around transformers' own attention, and the final norm folded into `lm_head`.
+"""Decoder layers that run their halves as sublayers, and the final norm folded into `lm_head`.
 
-Each fused module keeps its children, and runs its original `forward` whenever the fused one could be told apart from
-it: for a gradient, a hook, or a child that was replaced. No `forward` merges: another library may own the Parameters.
+Each fused module keeps its children, and calls them whenever the fused way could be told apart from that: for a
+gradient, a hook, or a child that was replaced. No `forward` merges: another library may own the Parameters.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from . import devices, families, writes
-from .layers import HotgemmLinear, Norm, Projection, QuantizedLinear
+from .._linear import linear
+from . import classes, devices, families, writes
+from .layers import HotgemmLinear, QuantizedLinear
 from .merged import Merged, give_own_memory, is_view, separate
+from .mixture import Mixture
+from .snapshot import Snapshot
+from .sublayers import Attention, FeedForward, Half, Sublayer
+
+_RECORDED_IN_A_LAYER = ("output_attentions", "output_router_logits")
 
 
-class Fused(nn.Module):
-    """The first base of a class that `fuse` makes. The second is `original`."""
+class _Plan(NamedTuple):
+    """A layer's two halves, and the sublayer for each that has one."""
 
-    original: ClassVar[type[nn.Module]]
+    halves: tuple[Half, Half]
+    attention: Sublayer | None
+    feed_forward: Sublayer | None
+    config: Any
+    has_more_steps: bool
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # Pickle could not find a class that was made at run time.
-        return _blank, (self.original,), self.__getstate__()  # type: ignore[no-untyped-call]
+    def sublayers(self) -> list[Sublayer]:
+        return [each for each in (self.attention, self.feed_forward) if each is not None]
+
+    def has_four_products(self) -> bool:
+        """Latent and linear attention have more."""
+        children = self.parts()[0]._modules
+        return self.halves[0].block == "self_attn" and "kv_b_proj" not in children
+
+    def parts(self) -> list[nn.Module]:
+        return [part for sublayer in self.sublayers() for _, part in sublayer.parts]
 
 
-class FusedLayer(Fused):
-    self_attn: Any
-    mlp: Any
-    merged: tuple[Merged, Merged] | None = None
-    why_unmerged: str | None = None
+class _Verdict(NamedTuple):
+    """What a call may do."""
+
+    attention: Sublayer | None
+    feed_forward: Sublayer | None
+    is_constant: bool
+    may_be_recorded: bool  # whether transformers has left a hook on a part, to record its output on request
+
+
+_UNFUSED = _Verdict(None, None, False, False)
+
+
+class FusedLayer(classes.Derived):
+    plan: _Plan | None = None
+    why_unfused: Sequence[str] = ()  # for each half, or step of one, that is transformers' own
+    _last: tuple[Snapshot, _Verdict] | None = None  # holds for as long as its snapshot does
 
     def forward(self, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        attention, mlp = self.self_attn, self.mlp
-        if writes.has_pre_hooks(self) or writes.has_pre_hooks(attention) or writes.has_pre_hooks(mlp):
-            self._suspect_writes()
-        if arguments or not self._can_fuse(hidden_states, keywords):
-            self._release_abandoned()
+        attention, feed_forward, is_constant, _ = self._decide(hidden_states, arguments, keywords)
+        if attention is None and feed_forward is None:
             return self.original.forward(self, hidden_states, *arguments, **keywords)
-        assert self.merged is not None
-        qkv, gate_up = self.merged
+        assert self.plan is not None
+        if self.plan.has_more_steps:
+            children: dict[str, Any] = {}
+            for sublayer in (attention, feed_forward):
+                children |= {} if sublayer is None else sublayer.stand_ins(is_constant)
+            return self.original.forward(classes.StandIn(self, children), hidden_states, *arguments, **keywords)
+        first, second = self.plan.halves
+        keywords = _for_attention(first, keywords)
+        # A gain that has to be computed would otherwise come between two of our kernels.
+        second_norm = None if feed_forward is None else feed_forward.norm()
+        if attention is None:
+            x = first(self, hidden_states, keywords)
+        else:
+            x = attention(self, hidden_states, attention.norm(), keywords, is_constant)
+        return second(self, x, None) if feed_forward is None else feed_forward(self, x, second_norm, None, is_constant)
 
-        q, k, v = qkv(hidden_states, _norm(self.input_layernorm)).split(qkv.widths, dim=-1)
-        around_attention = _StandIn(
-            attention,
-            q_proj=lambda _: q,
-            k_proj=lambda _: k,
-            v_proj=lambda _: v,
-            attn_sub_norm=_unchanged,
-            o_proj=lambda y: attention.o_proj.fused(
-                y, rms_norm=_sub_norm(attention, "attn_sub_norm"), residual=hidden_states
-            ),
-        )
-        x, _ = type(attention).forward(around_attention, hidden_states, **{"attention_mask": None, **keywords})
-        inner = gate_up(x, _norm(self.post_attention_layernorm), families.gated_activation(mlp.act_fn))
-        return mlp.down_proj.fused(inner, rms_norm=_sub_norm(mlp, "ffn_sub_norm"), residual=x)
+    @property
+    def merged(self) -> list[Merged] | None:
+        if self.plan is None:
+            return None
+        return [merged for sublayer in self.plan.sublayers() for _, merged in sublayer.merged]
 
     def merge(self) -> None:
-        """Makes the merged weights stand for the projections, if they no longer do."""
-        self.why_unmerged = layer_obstacle(self)
-        if self.why_unmerged is None and self._is_merged(projections(self)):
-            return
-        self.merged = None
-        if self.why_unmerged is None and all(each.runs_our_kernels() for each in projections(self)):
+        """Makes the sublayers anew, for the modules and weights that the layer has now."""
+        family, known = families.of(self.original), self.merged or []
+        first = Half(self, ("self_attn", "linear_attn"), family.attention)
+        second = Half(self, ("mlp", "block_sparse_moe"), family.feed_forward)
+        has_experts = "experts" in getattr(self._modules.get(second.block), "_modules", ())
+        self.release()
+        reasons: list[str] = []
+
+        def attempt(kind: Callable[..., Sublayer], half: Half) -> Sublayer | None:
             try:
-                q, k, v, _, gate, up, _ = projections(self)
-                self.merged = Merged([q, k, v]), Merged([gate, up])
+                sublayer = kind(self, half, known)
             except ValueError as error:
-                self.why_unmerged = str(error)
-                self.separate()
+                reasons.append(f"{half.block}: {error}")
+                return None
+            reasons.extend(f"{half.block}: {note}" for note in sublayer.notes)
+            return sublayer
+
+        config = next((vars(each)["config"] for each in self.modules() if "config" in vars(each)), None)
+        attention, feed_forward = attempt(Attention, first), attempt(Mixture if has_experts else FeedForward, second)
+        plan = _Plan((first, second), attention, feed_forward, config, family.has_more_steps)
+        self.plan, self.why_unfused = plan if plan.sublayers() else None, reasons
+
+    def release(self) -> None:
+        """Lets go of all weights, so that those which are replaced can be freed."""
+        self.plan = self._last = None
 
     def separate(self) -> None:
-        self.merged = None
+        self.release()
         for module in self.modules():
             if isinstance(module, nn.Linear) and not writes.is_under_fsdp(module):
                 separate(module)
 
-    def _is_merged(self, linears: list[Projection]) -> bool:
-        q, k, v, _, gate, up, _ = linears
-        merged = self.merged
-        return merged is not None and merged[0].stands_for([q, k, v]) and merged[1].stands_for([gate, up])
+    def _decide(self, x: Tensor, arguments: Sequence[Any], keywords: dict[str, Any]) -> _Verdict:
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and writes.has_pre_hooks(self):
+            self._last = None
+        last = self._last if is_eager else None
+        if last is not None and not last[0].holds_for(self):
+            last = self._last = None
+        may_remember = last is None and is_eager and self._look_over()
+        plan = self.plan
+        if plan is None or (arguments and not plan.has_more_steps):
+            return _UNFUSED
+        if _needs_gradient(self, x) or devices.needs_narrowing(x) or writes.has_global_hooks():
+            return _UNFUSED
+        if (last is None or last[1].may_be_recorded) and _is_asked_for(_RECORDED_IN_A_LAYER, plan.config, keywords):
+            return _UNFUSED
+        return self._examine(plan, may_remember) if last is None else last[1]
 
-    def _can_fuse(self, x: Tensor, keywords: dict[str, Any]) -> bool:
-        if self.merged is None or _needs_gradient(self, x) or devices.needs_narrowing(x) or writes.has_global_hooks():
+    def _look_over(self) -> bool:
+        """Deals with what other libraries have done to the layer, and tells whether a verdict can outlast the call."""
+        if self.plan is not None and (
+            any(map(writes.is_under_fsdp, self.plan.parts())) or any(each.is_abandoned() for each in self.merged or ())
+        ):
+            self.release()  # sharding and offloading would save no memory while the merged weights stayed
+        if any(map(writes.has_pre_hooks, [self, *self.children()])):
+            for module in self.modules():  # a hook may write a weight through its `data`, which leaves no trace
+                if isinstance(module, writes.Promising):
+                    module.suspect()
             return False
-        if layer_obstacle(self) is not None or _is_asked_for("output_attentions", self.self_attn, keywords):
-            return False
-        linears = projections(self)
-        return all(each.runs_our_kernels() for each in linears) and self._is_merged(linears)
+        return True
 
-    def _suspect_writes(self) -> None:
-        """A hook may write a weight through its `data`, which leaves no trace."""
-        if not torch.compiler.is_compiling():
-            for module in self.modules():
-                if isinstance(module, (HotgemmLinear, QuantizedLinear)) and module.settled is not None:
-                    module.settled.suspect()
-
-    def _release_abandoned(self) -> None:
-        """Sharding and offloading would save no memory while the merged weights stayed."""
-        if not torch.compiler.is_compiling() and any(each.is_abandoned() for each in self.merged or ()):
-            self.merged = None
+    def _examine(self, plan: _Plan, may_remember: bool) -> _Verdict:
+        both = (plan.attention, plan.feed_forward)
+        attention, feed_forward = [each if each is not None and each.stands_for(self) else None for each in both]
+        usable = [each for each in (attention, feed_forward) if each is not None]
+        is_constant = all([each.is_constant() for each in usable])  # noqa: C419  (each must see its write)
+        if may_remember and (snapshot := Snapshot.of(self, plan.parts())):
+            # A write holds back only the first call after it, so later calls get a second answer.
+            stays_constant = all(each.is_constant() for each in usable)
+            may_be_recorded = any(part._forward_hooks for part in plan.parts())
+            self._last = snapshot, _Verdict(attention, feed_forward, stays_constant, may_be_recorded)
+        return _Verdict(attention, feed_forward, is_constant, False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> FusedLayer:
+        self._last = None
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self.merge()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "merged": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "plan": None, "_last": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        super().__setstate__(values)  # type: ignore[no-untyped-call]
+        older = ("merged", "why_unmerged")
+        super().__setstate__({key: values[key] for key in values if key not in older})  # type: ignore[no-untyped-call]
         for module in self.modules():
             if isinstance(module, (HotgemmLinear, QuantizedLinear)):
                 give_own_memory(module, is_view)  # older pickles hold merged projections as views
         self.merge()
 
 
-class FusedHead(Fused):
+class FusedHead(classes.Derived):
     model: Any
     lm_head: Any
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        records = any(_is_asked_for(name, self, keywords) for name in ("output_hidden_states", "output_attentions"))
-        if records or not self.can_fuse():
+        if _is_asked_for(("output_hidden_states", *_RECORDED_IN_A_LAYER), self.config, keywords) or not self.can_fuse():
             return self.original.forward(self, *arguments, **keywords)
-        without_norm = functools.partial(type(self.model).forward, _StandIn(self.model, norm=_unchanged))
-        return self.original.forward(_StandIn(self, model=without_norm, lm_head=self.logits), *arguments, **keywords)
+        base = classes.StandIn(self.model, {"norm": classes.unchanged})
+        children: dict[str, Any] = {"model": functools.partial(type(self.model).forward, base), "lm_head": self.logits}
+        return self.original.forward(classes.StandIn(self, children), *arguments, **keywords)
 
     def logits(self, x: Tensor) -> Any:
         """From the last layer's output."""
+        head, norm = self.lm_head, self.model.norm
         if devices.needs_narrowing(x):
-            return self.lm_head(self.model.norm(x))
-        return self.lm_head.fused(x, rms_norm=_norm(self.model.norm))
+            return head(norm(x))
+        return linear(x, *head.operands(), rms_norm=families.rms_norm(norm), constant_weight=head.is_constant())
 
     def can_fuse(self) -> bool:
         is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in self.parameters())
@@ -144,126 +206,71 @@ class FusedHead(Fused):
         return head_obstacle(self) is None and self.lm_head.runs_our_kernels()
 
 
-def layer_obstacle(layer: Any) -> str | None:
-    attention, mlp = layer.self_attn, layer.mlp
-    if families.role(attention) != "Attention" or families.role(mlp) != "MLP":
-        return "its attention or its MLP was replaced"
-    if families.gated_activation(mlp.act_fn) is None:
-        return "hotgemm has no gated form of its activation"
-    if _is_watched(attention):
-        return "its attention has a hook"
-    norms = [layer.input_layernorm, layer.post_attention_layernorm]
-    if "ffn_sub_norm" in mlp._modules:
-        norms += [attention.attn_sub_norm, mlp.ffn_sub_norm]
-    return _obstacle(projections(layer), norms, [mlp, mlp.act_fn])
-
-
 def head_obstacle(model: Any) -> str | None:
-    if families.role(model.model) != "Model":
-        return "its base model was replaced"
-    return _obstacle([model.lm_head], [model.model.norm], [model.model])
-
-
-def projections(layer: Any) -> list[Projection]:
-    # Every eager call asks for these, and Module.__getattr__ takes a microsecond for each.
-    attention, mlp = layer._modules["self_attn"]._modules, layer._modules["mlp"]._modules
-    q, k, v, o = attention["q_proj"], attention["k_proj"], attention["v_proj"], attention["o_proj"]
-    return [q, k, v, o, mlp["gate_proj"], mlp["up_proj"], mlp["down_proj"]]
+    base, head = model.model, model.lm_head
+    if not families.is_a(base, "Model") or not families.is_a(base.norm, "RMSNorm"):
+        return "the model's last norm is no RMS norm that hotgemm knows"
+    if type(head) is not HotgemmLinear and (type(head) is not QuantizedLinear or head.rms_norm is not None):
+        return "lm_head is left as it was, or has a norm of its own"
+    if writes.is_under_fsdp(head):
+        return "FSDP manages its weights"
+    # A device_map's hooks count too, since the last layer may be on another device than lm_head.
+    if any(writes.has_hooks(each) or "forward" in each.__dict__ for each in (base, base.norm, head)):
+        return "a part of the model has a hook"
+    return None
 
 
 def fuse(module: Any) -> None:
     """Takes a decoder layer or a causal language model of a known family."""
-    if not isinstance(module, Fused):
-        module.__class__ = _fused_class(module.__class__)
+    if not isinstance(module, classes.Derived):
+        classes.change(module, classes.derive(_ours(type(module)), type(module)))
         if isinstance(module, FusedLayer):
             module.register_load_state_dict_post_hook(_merge_after_loading)  # type: ignore[no-untyped-call]
     if isinstance(module, FusedLayer):
         module.merge()
 
 
-def unfuse(module: Fused) -> None:
+def unfuse(module: FusedLayer | FusedHead) -> None:
     if isinstance(module, FusedLayer):
         module.separate()
-        vars(module).pop("merged", None)
-        vars(module).pop("why_unmerged", None)
+        for name in ("plan", "why_unfused", "_last"):
+            vars(module).pop(name, None)
         hooks = module._load_state_dict_post_hooks
         for key in [key for key, hook in hooks.items() if hook is _merge_after_loading]:
             del hooks[key]
-    module.__class__ = module.original  # type: ignore[assignment]
+    classes.change(module, module.original)
 
 
-class _StandIn:
-    """A module with some children replaced, on which its class's own `forward` can run without changing the module."""
-
-    def __init__(self, module: nn.Module, **children: Callable[..., Any]) -> None:
-        self._module, self._children = module, children
-
-    def __getattr__(self, name: str) -> Any:
-        return self._children[name] if name in self._children else getattr(self._module, name)
-
-
-@functools.cache
-def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
-    """transformers goes by a class's name and module, and by the signature of `forward`, so all three are kept."""
-    base = FusedLayer if original.__name__.endswith("DecoderLayer") else FusedHead
-
-    @functools.wraps(original.forward)
-    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        # A hook that has kept this method may call it after `restore`.
-        return (base if isinstance(self, base) else original).forward(self, *arguments, **keywords)
-
-    members = {"original": original, "forward": forward, "__module__": original.__module__, "__doc__": original.__doc__}
-    return type(original.__name__, (base, original), members)
+def _ours(original: type[nn.Module]) -> type[classes.Derived]:
+    return FusedLayer if original.__name__.endswith("DecoderLayer") else FusedHead
 
 
 def _blank(original: Any) -> nn.Module:
-    return object.__new__(_fused_class(original))
+    """Pickles of version 0.1 name it."""
+    return classes.blank(_ours(original), original)
 
 
 def _merge_after_loading(layer: FusedLayer, incompatible_keys: object) -> None:
     layer.merge()
 
 
-def _obstacle(linears: list[Any], norms: list[nn.Module], others: list[nn.Module]) -> str | None:
-    """Why these modules must be called one by one."""
-    for each in linears:
-        if type(each) is not HotgemmLinear and type(each) is not QuantizedLinear:
-            return "a projection is left as it was"
-        if type(each) is QuantizedLinear and each.rms_norm is not None:
-            return "a projection has a norm of its own"
-        if writes.is_under_fsdp(each):
-            return "FSDP manages its weights"
-    if any(families.role(each) != "RMSNorm" for each in norms):
-        return "a norm was replaced"
-    if any(writes.has_hooks(each) for each in linears + norms + others):
-        return "a part of it has a hook"
-    return None
+def _for_attention(half: Half, keywords: dict[str, Any]) -> dict[str, Any]:
+    """What transformers' layer would pass on."""
+    if half.block == "self_attn":
+        return {"attention_mask": None, **keywords}
+    passed = {key: value for key, value in keywords.items() if key not in ("position_embeddings", "position_ids")}
+    if "past_key_values" in passed:
+        passed["cache_params"] = passed.pop("past_key_values")
+    return passed
 
 
-def _is_watched(attention: nn.Module) -> bool:
-    """The hook that transformers leaves after any `output_hidden_states` acts only under `output_attentions`."""
-    foreign = any(
-        getattr(hook, "__name__", "") != "output_capturing_hook" for hook in attention._forward_hooks.values()
-    )
-    return foreign or writes.has_pre_hooks(attention)
-
-
-def _is_asked_for(output: str, module: Any, keywords: dict[str, Any]) -> bool:
-    asked = keywords.get(output)
-    return (asked is not None and asked is not False) or bool(getattr(module.config, output, False))
+def _is_asked_for(outputs: Sequence[str], config: Any, keywords: dict[str, Any]) -> bool:
+    for output in outputs:
+        asked = keywords.get(output)
+        if (asked is not None and asked is not False) or getattr(config, output, False):
+            return True
+    return False
 
 
 def _needs_gradient(module: nn.Module, x: Tensor) -> bool:
     return torch.is_grad_enabled() and (x.requires_grad or any(each.requires_grad for each in module.parameters()))
-
-
-def _norm(module: Any) -> Norm:
-    return module.weight, module.variance_epsilon
-
-
-def _sub_norm(module: nn.Module, name: str) -> Norm | None:
-    return _norm(getattr(module, name)) if name in module._modules else None
-
-
-def _unchanged(x: Tensor) -> Tensor:
-    return x

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _activations
-from .._linear import linear
 from .._quantized.weight import QuantizedWeight, concatenate
 from . import devices, writes
-from .layers import HotgemmLinear, Norm, Projection, QuantizedLinear
+from .layers import HotgemmLinear, Projection, QuantizedLinear
 
 
 class Merged:
@@ -36,7 +34,7 @@ class Merged:
             self.weight = _share(quantized) if quantized else _join(dense)
             self.bias = _join(biases) if biases else None
         self.widths = [each.out_features for each in projections]
-        self._projections = list(projections)
+        self.projections = list(projections)
         self._parts = _parts(projections)
         self._addresses = _addresses(self._parts)
         self._has_parameters = bool(dense or biases)
@@ -47,7 +45,7 @@ class Merged:
 
     def stands_for(self, projections: Sequence[Projection]) -> bool:
         parts = _parts(projections)
-        for part, known in zip([*parts, *projections], [*self._parts, *self._projections], strict=True):
+        for part, known in zip([*parts, *projections], [*self._parts, *self.projections], strict=True):
             if part is not known:
                 return False
         if not torch.compiler.is_compiling():
@@ -56,17 +54,17 @@ class Merged:
 
     def is_abandoned(self) -> bool:
         """Whether the projections have other weights for good, and not only for the length of a `functional_call`."""
-        if any(map(writes.is_under_fsdp, self._projections)):
+        if any(map(writes.is_under_fsdp, self.projections)):
             return True
-        parts = _parts(self._projections)
+        parts = _parts(self.projections)
         is_lent = any(isinstance(each, Tensor) and not isinstance(each, nn.Parameter) for each in parts)
-        return not is_lent and not self.stands_for(self._projections)
+        return not is_lent and not self.stands_for(self.projections)
 
-    def __call__(self, x: Tensor, rms_norm: Norm, activation: _activations.Name | None = None) -> Tensor:
-        is_constant = True
-        for projection, part in zip(self._projections, self._parts, strict=False):
-            is_constant &= projection.is_constant(part if isinstance(part, Tensor) else part._any_tensor())
-        return linear(x, self.weight, self.bias, rms_norm=rms_norm, activation=activation, constant_weight=is_constant)
+    def operands(self) -> tuple[Tensor | QuantizedWeight, Tensor | None]:
+        return self.weight, self.bias
+
+    def is_constant(self) -> bool:
+        return all([each.is_constant() for each in self.projections])  # noqa: C419  (each must see its write)
 
 
 def is_view(parameter: Tensor) -> bool:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, WeightTransform, rename_source_key
-from transformers.pytorch_utils import Conv1D
 
 from .._checkpoints import native
+from .._checkpoints.stacks import StoredExperts
+from . import experts, layers
 from .conversion import Conversion
 
 # How configs count the layers for multi-token prediction, which a checkpoint numbers on from the model's own.
@@ -36,11 +37,11 @@ class Names:
         targets = next((each.target_patterns for each in self._converters if pattern in each.source_patterns), [])
         return [renamed, *(renamed.replace(targets[0], each) for each in targets[1:])]
 
-    def sources(self, layers: Iterable[str]) -> dict[str, str | Conversion]:
+    def sources(self, stored: Iterable[str]) -> dict[str, str | Conversion]:
         """Where each quantized layer of the model comes from. Layers in parts that it does not build are left out."""
         sources: dict[str, str | Conversion] = {}
         conversions: dict[str, Conversion] = {}
-        for layer in layers:
+        for layer in stored:
             key, pattern = self._in_model(f"{layer}.weight")
             source: str | Conversion = layer
             places = [key.removesuffix(".weight")]
@@ -61,6 +62,23 @@ class Names:
                 if sources.setdefault(place, source) is not source:
                     self._refuse(layer, f"has another of the checkpoint's layers as {place}")
         return sources
+
+    def experts(self, stored: Mapping[str, StoredExperts]) -> dict[str, str | None]:
+        """The model's module for each layer of experts that it stacks, or None if it does not build that part."""
+        places: dict[str, str | None] = {}
+        for prefix, each in stored.items():
+            key, _ = self._in_model(each.down_key)
+            place = key.rpartition(".")[0]
+            module = self._modules.get(place)
+            if module is not None and experts.is_experts(module):
+                if obstacle := experts.obstacle(module):
+                    self._refuse(prefix, f"has experts there that hotgemm cannot run: {obstacle}")
+                places[prefix] = place
+            elif key not in self._keys and (self._is_ignored(key) or self._is_in_unbuilt_part(place)):
+                places[prefix] = None
+            elif not each.layers:  # otherwise the model may have a linear layer for each
+                self._refuse(prefix, "has no module of transformers' experts interface there")
+        return places
 
     def activation_of(self, scales: str) -> str | None:
         """The model's name for the activation function with these scales. None if they are anything else."""
@@ -108,7 +126,7 @@ class Names:
 def _is_linear(module: nn.Module | None) -> bool:
     """A subclass with a forward of its own, such as a router, computes something else. Falcon's does not."""
     is_plain = type(module).forward is nn.Linear.forward if isinstance(module, nn.Linear) else False
-    return is_plain or isinstance(module, Conv1D) or type(module).__name__ == "FalconLinear"
+    return is_plain or (module is not None and layers.is_linear(module))
 
 
 def untie(model: PreTrainedModel, places: Collection[str]) -> None:
@@ -126,11 +144,12 @@ def _without(ties: dict[str, str], places: Collection[str]) -> dict[str, str]:
     return dict(tie for tie in ties.items() if not any(key.rpartition(".")[0] in places for key in tie))
 
 
-def keep_whole_when_saved(model: PreTrainedModel, places: Collection[str]) -> None:
-    """`save_pretrained` undoes the rules of loading. If one would tear a quantized layer apart, none is undone."""
+def keep_whole_when_saved(model: PreTrainedModel, places: Collection[str], *, has_experts: bool) -> None:
+    """`save_pretrained` undoes the rules of loading. None is undone if one could tear a quantized weight apart."""
     rules = getattr(model, "_weight_conversions", None)
     rules = get_model_conversion_mapping(model, add_legacy=False) if rules is None else rules
-    if any(_tears(reverse, place) for reverse in (rule.reverse_transform() for rule in rules) for place in places):
+    reverses = (rule.reverse_transform() for rule in rules)
+    if has_experts or any(_tears(reverse, place) for reverse in reverses for place in places):
         vars(model)["_weight_conversions"] = []
 
 

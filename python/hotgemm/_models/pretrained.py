@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +14,46 @@ from .._checkpoints import settings
 from .._checkpoints.checkpoint import reader_for
 from .._checkpoints.shards import Shards
 from .._quantized.formats import Format
-from .accelerate import accelerate, check_format
+from . import accelerate
+from .quantization import DEFAULT_GROUP_SIZE, Recipe
+from .report import grouped
+from .stored import Storing
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
+# transformers takes one quantizer at a time, and with one it neither replaces misfits nor shards as it otherwise does.
+_OTHER_WAYS_TO_LOAD = ("distributed_config", "gguf_file", "ignore_mismatched_sizes", "quantization_config", "tp_plan")
+_MUCH = 0.2
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
-def from_pretrained(name_or_path: str | os.PathLike[str], *, quantize: Format | None = None, **arguments: Any) -> Any:
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    *,
+    quantize: Format | None = None,
+    group_size: int | None = DEFAULT_GROUP_SIZE,
+    skip: Iterable[str] | None = None,
+    **arguments: Any,
+) -> Any:
     """Opens a model with transformers, in 16 bits or in any format that `load_checkpoint` reads, and accelerates it.
+
+    It warns if hotgemm leaves much of the model, or if `quantize` finds nothing to round.
 
     Args:
         name_or_path: A folder, or a name on the Hugging Face hub.
-        quantize: As for `accelerate`.
+        quantize: As for `accelerate`. Each weight is rounded as it is loaded, so the 16-bit model is never held whole.
+        group_size: As for `accelerate`.
+        skip: As for `accelerate`.
         arguments: Those of transformers' `from_pretrained`, such as `device_map`, `dtype` and `revision`.
     """
-    check_format(quantize)
+    recipe = Recipe.checked(quantize, group_size, skip)
     try:
         import transformers
     except ImportError:
         raise ImportError("hotgemm.from_pretrained needs transformers: pip install 'hotgemm[transformers]'") from None
-    from .quantizer import HotgemmConfig, wrong_shape
+    from .quantizer import HotgemmConfig
+    from .rounding import RoundingConfig
+    from .vacancies import wrong_shape
 
     name = os.path.expanduser(name_or_path)  # noqa: PTH111  (a Path would drop the ./ that tells it from a hub name)
     hub = {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
@@ -47,6 +68,9 @@ def from_pretrained(name_or_path: str | os.PathLike[str], *, quantize: Format | 
         config.quantization_config = HotgemmConfig().to_dict()
     if Path(name).is_dir():
         _check_files(folder, config, arguments)
+    rounds_while_loading = quantization is None and not any(arguments.get(key) for key in _OTHER_WAYS_TO_LOAD)
+    if recipe is not None and rounds_while_loading:
+        arguments["quantization_config"] = RoundingConfig(recipe.format, recipe.group_size, recipe.skip)
 
     named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     is_remote = arguments.get("trust_remote_code") and getattr(config, "auto_map", None)
@@ -59,8 +83,19 @@ def from_pretrained(name_or_path: str | os.PathLike[str], *, quantize: Format | 
     if loading["mismatched_keys"] and not arguments.get("ignore_mismatched_sizes"):
         key, found, wanted = min(loading["mismatched_keys"])
         raise wrong_shape(f"tensor {key}", wanted, found)
-    accelerate(model, quantize=quantize)
+    stored = 0 if rounds_while_loading else _count_quantized(model)
+    report = accelerate.apply(model, recipe)
+    if recipe is not None and _count_quantized(model) == stored:
+        cause = "the checkpoint is quantized already" if stored else "no layer can be quantized"
+        warnings.warn(f"hotgemm: quantize={quantize!r} did nothing, as {cause}. {report}", stacklevel=2)
+    elif (share := accelerate.share_left(model)) > _MUCH:
+        left = "".join(f"\n  {line}" for line in grouped(report.left))
+        warnings.warn(f"hotgemm: PyTorch still runs {share:.0%} of this model's matrices. Left:{left}", stacklevel=2)
     return (model, loading) if arguments.get("output_loading_info") else model
+
+
+def _count_quantized(model: Any) -> int:
+    return sum(isinstance(each, Storing) for each in model.modules())
 
 
 def _config(name: str, hub: dict[str, Any], arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

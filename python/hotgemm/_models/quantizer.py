@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightTransform
-from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
@@ -22,9 +20,10 @@ from .._checkpoints import native
 from .._checkpoints.checkpoint import Checkpoint
 from .._checkpoints.layer import key_of
 from . import naming
-from .conversion import Conversion
 from .layers import QuantizedLinear
+from .quantized_experts import QuantizedExperts
 from .scaled_activation import ScaledActivation
+from .vacancies import ExpertsVacancy, LayerVacancy, wrong_shape
 
 
 @register_quantization_config(native.METHOD)
@@ -75,47 +74,57 @@ class _Loading:
 
     def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
         self._model, self._checkpoint = model, checkpoint
-        self._vacancies: dict[str, _Vacancy] = {}
+        self._vacancies: dict[str, LayerVacancy | ExpertsVacancy] = {}
         self._activations: dict[str, str] = {}
         self._shapes: dict[str, torch.Size] = {}
 
     def vacate(self, rules: list[WeightTransform]) -> None:
         model, checkpoint, names = self._model, self._checkpoint, naming.Names(self._model, rules)
-        layers = names.sources(checkpoint.layers)
+        stacked = names.experts(checkpoint.stored_experts)
+        members = {layer for prefix in stacked for layer in checkpoint.stored_experts[prefix].layers}
+        layers = names.sources(layer for layer in checkpoint.layers if layer not in members)
         for target, source in model.all_tied_weights_keys.items():  # a layer that two blocks share is stored once
             if source.endswith(".weight") and (shared := layers.get(source.removesuffix(".weight"))):
                 layers.setdefault(target.removesuffix(".weight"), shared)
         self._activations = {place: key for key in checkpoint.activation_scales if (place := names.activation_of(key))}
 
         naming.untie(model, layers)
+        modules = {place: model.get_submodule(place) for place in layers}
         for place, origin in layers.items():
             stored, parts = ([origin], 1) if isinstance(origin, str) else (origin.sources, len(origin.places))
-            nbytes = sum(map(checkpoint.nbytes, stored)) // parts
-            self._vacancies[place] = _Vacancy(model.get_submodule(place), origin, nbytes)
-        for place, vacancy in self._vacancies.items():
+            vacancy = LayerVacancy(modules[place], origin, sum(map(checkpoint.nbytes, stored)) // parts)
+            self._vacancies[place] = vacancy
             model.set_submodule(place, vacancy)
+        for prefix, owner in stacked.items():
+            if owner is not None:
+                nbytes = checkpoint.experts_nbytes(prefix)
+                self._vacancies[owner] = ExpertsVacancy(model.get_submodule(owner), prefix, nbytes)
         self._shapes = {key: tensor.shape for key, tensor in model.named_parameters()}
 
-        ours = [key_of(layer, part) for layer, parts in checkpoint.layers.items() for part in parts]
+        ours = [
+            key_of(name, part) for name, parts in checkpoint.layers.items() if name not in members for part in parts
+        ]
         ours += [*checkpoint.kv_cache_scales, *self._activations.values()]
-        hidden = f"^(?:{'|'.join(re.escape(name) for key in ours for name in names.as_reported(key))})$"
+        ours += [key for prefix in stacked for key in checkpoint.stored_experts[prefix].keys]
+        # A pattern for each expert's tensors would take minutes to match.
+        owners = tuple(f"{owner}." for owner in stacked.values() if owner is not None)
+        reported = {name for key in ours for name in names.as_reported(key) if not name.startswith(owners)}
+        hidden = f"^(?:{'|'.join([*map(re.escape, reported), *(f'{re.escape(each)}.+' for each in owners)])})$"
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), hidden}
 
     def fill(self) -> None:
         model, checkpoint = self._model, self._checkpoint
-        for key, tensor in model.named_parameters():  # transformers 5.17 checks no shape for a quantizer
-            if tensor.shape != self._shapes.get(key, tensor.shape):
-                raise wrong_shape(f"tensor {key}", self._shapes[key], tensor.shape)
+        check_shapes(model, self._shapes)
         for place, key in self._activations.items():
             self._scale_activation(place, key)
         for place, vacancy in logging.tqdm(self._vacancies.items(), desc="Loading quantized layers"):
-            model.set_submodule(place, vacancy.filled(place, model, checkpoint).eval())
+            vacancy.fill(place, model, checkpoint)
         for note in checkpoint.notes:
             warnings.warn(f"hotgemm: {note}", stacklevel=3)
 
     def _scale_activation(self, place: str, key: str) -> None:
         mlp = self._model.get_submodule(place.rpartition(".")[0])
-        if not (layers := [each for each in mlp.children() if isinstance(each, _Vacancy)]):
+        if not (layers := [each for each in mlp.children() if isinstance(each, LayerVacancy)]):
             raise ValueError(f"hotgemm: the checkpoint's tensor {key} scales an activation beside no quantized layer")
         scales = self._checkpoint.divisors(key, layers[-1].room.device)
         if list(scales.shape) not in [[size] for each in layers for size in each.shape]:
@@ -123,10 +132,11 @@ class _Loading:
         self._model.set_submodule(place, ScaledActivation(self._model.get_submodule(place), scales).eval())
 
 
-def wrong_shape(what: str, wanted: Sequence[int], found: Sequence[int]) -> ValueError:
-    return ValueError(
-        f"hotgemm: the checkpoint's {what} must have shape {list(wanted)} by config.json, but has {list(found)}"
-    )
+def check_shapes(model: nn.Module, shapes: dict[str, torch.Size]) -> None:
+    """transformers 5.17 checks none for a quantizer."""
+    for key, tensor in model.named_parameters():
+        if tensor.shape != shapes.get(key, tensor.shape):
+            raise wrong_shape(f"tensor {key}", shapes[key], tensor.shape)
 
 
 def mark_quantized(model: nn.Module) -> None:
@@ -134,46 +144,9 @@ def mark_quantized(model: nn.Module) -> None:
     for module in model.modules():
         if not isinstance(module, PreTrainedModel):
             continue
-        if layers := {name: each for name, each in module.named_modules() if isinstance(each, QuantizedLinear)}:
+        layers = {name: each for name, each in module.named_modules() if isinstance(each, QuantizedLinear)}
+        has_experts = any(isinstance(each, QuantizedExperts) for each in module.modules())
+        if layers or has_experts:
             eps = next((each.rms_norm.eps for each in layers.values() if each.rms_norm is not None), None)
             module.config.quantization_config = HotgemmConfig(eps)
-            naming.keep_whole_when_saved(module, layers)
-
-
-class _Vacancy(nn.Module):
-    """Where a quantized layer will be. Its buffer makes a `device_map` count its bytes and choose its device."""
-
-    room: torch.Tensor
-
-    def __init__(self, layer: Any, source: str | Conversion, nbytes: int) -> None:
-        super().__init__()
-        self.source, self.has_bias, self.dtype = source, layer.bias is not None, layer.weight.dtype
-        self.shape = list(layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape)
-        self.out_features, self.in_features = self.shape
-        # Some models initialize these from the parent module. They are on the meta device, and are no parameters.
-        self.weight, self.bias = layer.weight.detach(), layer.bias.detach() if self.has_bias else None
-        self.register_buffer("room", torch.empty(nbytes, dtype=torch.uint8, device="meta"), persistent=False)
-
-    def filled(self, place: str, model: PreTrainedModel, checkpoint: Checkpoint) -> QuantizedLinear:
-        source, device = self.source, self.room.device
-        name = source if isinstance(source, str) else place
-        if getattr(getattr(self, "_hf_hook", None), "offload", False):
-            raise ValueError(f"hotgemm: quantized layers cannot be offloaded, but the device_map offloads {name}")
-        del self.room
-        weight, bias, norm = (
-            checkpoint.layer(source, device, place)
-            if isinstance(source, str)
-            else source.layer(place, model, checkpoint, device)
-        )
-        if list(weight.shape) != self.shape:
-            raise wrong_shape(f"layer {name}", self.shape, weight.shape)
-        if bias is None and self.has_bias:
-            raise ValueError(f"hotgemm: the checkpoint's tensor {name}.bias is missing")
-        dense = nn.Linear(self.shape[1], self.shape[0], bias=False, device="meta")
-        layer = QuantizedLinear.replacing(dense, weight.to(self.dtype))
-        if bias is not None and (self.has_bias or bias.any()):  # AutoGPTQ gives every layer a bias, of zeros
-            layer.bias = nn.Parameter(bias.to(self.dtype))
-        if norm is not None:
-            layer.rms_norm = nn.RMSNorm(self.shape[1], eps=norm[1], device="meta")
-            layer.rms_norm.weight = nn.Parameter(norm[0].to(self.dtype))
-        return layer
+            naming.keep_whole_when_saved(module, layers, has_experts=has_experts)
