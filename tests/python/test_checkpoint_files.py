@@ -76,6 +76,16 @@ def test_shards_load_from_any_of_their_files(sharded, entry):
     assert_same(hotgemm.load_checkpoint(sharded / entry)["lm_head.weight"], torch.ones(2, 8))
 
 
+def test_shards_may_have_any_names(sharded):
+    index = (sharded / INDEX).read_text()
+    for number, shard in enumerate(SHARDS):
+        (sharded / shard).rename(sharded / f"layers-{number}.safetensors")
+        index = index.replace(shard, f"layers-{number}.safetensors")
+    (sharded / INDEX).write_text(index)
+    assert_loads(sharded / "layers-0.safetensors")
+    assert hotgemm.load_checkpoint(sharded / "layers-0.safetensors").keys() == hotgemm.load_checkpoint(sharded).keys()
+
+
 def test_one_file_may_have_any_name(single):
     (single / "model.safetensors").rename(single / "gptq_model-4bit-32g.safetensors")
     (single / "._gptq_model-4bit-32g.safetensors").write_bytes(b"left by macOS")

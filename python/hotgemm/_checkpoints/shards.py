@@ -67,10 +67,11 @@ def _entry_for(path: Path) -> Path:
     """The file that lists the tensors: an index, or the only file of them."""
     if path.is_dir():
         return _entry_of(path)
-    if _SHARD_NAME.search(path.name):
+    if path.suffix == ".safetensors" and path.name != "model.safetensors":  # a shard may have any other name
         for index in sorted(path.parent.glob(_INDEX_NAMES)):
             if not index.name.startswith(".") and path in _read_index(index).values():
                 return index
+    if _SHARD_NAME.search(path.name):
         raise FileNotFoundError(f"hotgemm: {path} is a shard, but {_INDEX} is missing or does not list it")
     return path if path.suffix == ".safetensors" or path.match(_INDEX_NAMES) else _entry_of(path.parent)
 
