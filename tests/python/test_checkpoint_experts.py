@@ -281,26 +281,26 @@ def test_transformers_reads_gpt_oss_alike(tmp_path):
     layer.assert_held_by(*layer.load(tmp_path).values())
 
 
+def read_by_transformers(codes, scales):
+    library = pytest.importorskip("transformers.integrations.finegrained_fp8")
+    read = library.Fp8Dequantize(None).convert({"weight": [codes], "weight_scale_inv": [scales]})
+    return tree_leaves(read)[0]  # in a list or not, by the version
+
+
 def test_transformers_reads_deepseeks_fp4_alike(tmp_path):
-    reader = pytest.importorskip("transformers.integrations.finegrained_fp8").Fp8Dequantize(None)
     layer = one_by_one(random_layers.deepseek_fp4, count=1, names=MIXTRAL)
-    stored = {
-        "weight": [layer.tensors[f"{PREFIX}.0.w2.weight"]],
-        "weight_scale_inv": [layer.tensors[f"{PREFIX}.0.w2.scale"]],
-    }
-    assert_same(layer.load(tmp_path)[DOWN].dequantize(torch.bfloat16)[0], reader.convert(stored)["weight"])
+    expected = read_by_transformers(*(layer.tensors[f"{PREFIX}.0.w2.{part}"] for part in ("weight", "scale")))
+    assert_same(layer.load(tmp_path)[DOWN].dequantize(torch.float32)[0], expected.float())
 
 
 @pytest.mark.parametrize("block", [(128, 128), None])
 def test_the_stacks_that_transformers_writes_in_fp8(tmp_path, block):
     config = pytest.importorskip("transformers").FineGrainedFP8Config(weight_block_size=block)
     library = pytest.importorskip("transformers.integrations.finegrained_fp8")
-    quantizer = types.SimpleNamespace(quantization_config=config)
     dense = {GATE_UP: [torch.randn(3, 256, 256) * torch.arange(256)], DOWN: [torch.randn(3, 256, 128)]}
-    tensors = library.Fp8Quantize(quantizer).convert(dense)
-    read = library.Fp8Dequantize(quantizer).convert
-    stacks = (read({"weight": [tensors[key]], "weight_scale_inv": [tensors[f"{key}_scale_inv"]]}) for key in dense)
-    layer = Layer(config.to_dict(), tensors, *(each["weight"] for each in stacks))
+    tensors = library.Fp8Quantize(types.SimpleNamespace(quantization_config=config)).convert(dense)
+    stacks = (read_by_transformers(tensors[key], tensors[f"{key}_scale_inv"]) for key in dense)
+    layer = Layer(config.to_dict(), tensors, *stacks)
     layer.assert_held_by(*layer.load(tmp_path).values())
 
 
