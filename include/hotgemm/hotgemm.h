@@ -122,10 +122,10 @@ typedef struct hotgemm_options {
 
 /* The initializers list every field, since -Wextra warns of any that is left out. */
 /* clang-format off */
-#define HOTGEMM_NO_MATRIX_ {NULL, 0, 0, 0, 0}
-#define HOTGEMM_PROBLEM_INIT                                                                                      \
-  {sizeof(hotgemm_problem), 1, 0, 0, 0, 1.0f, 0.0f, HOTGEMM_NO_MATRIX_, HOTGEMM_NO_MATRIX_, HOTGEMM_NO_MATRIX_,   \
-   HOTGEMM_NO_MATRIX_, HOTGEMM_NO_MATRIX_, HOTGEMM_NO_MATRIX_, 0.0f, 0, {0, 0, 0}, {0.0f, 0.0f, 0.0f}}
+#define HOTGEMM_NONE_ {NULL, 0, 0, 0, 0} /* a matrix that is left out */
+#define HOTGEMM_PROBLEM_INIT                                                                                   \
+  {sizeof(hotgemm_problem), 1, 0, 0, 0, 1.0f, 0.0f, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_, \
+   HOTGEMM_NONE_, HOTGEMM_NONE_, 0.0f, 0, {0, 0, 0}, {0.0f, 0.0f, 0.0f}, HOTGEMM_NONE_}
 #define HOTGEMM_OPTIONS_INIT {sizeof(hotgemm_options), 0, 0, 0, 0, 0, NULL, 0, 0}
 /* clang-format on */
 
@@ -219,9 +219,16 @@ typedef struct hotgemm_route_problem {
 } hotgemm_route_problem;
 
 /* clang-format off */
-#define HOTGEMM_EXPERTS_PROBLEM_INIT {.size = sizeof(hotgemm_experts_problem), .activation = HOTGEMM_SWIGLU}
-#define HOTGEMM_GROUPED_PROBLEM_INIT {.size = sizeof(hotgemm_grouped_problem)}
-#define HOTGEMM_ROUTE_PROBLEM_INIT {.size = sizeof(hotgemm_route_problem), .renormalize = 1, .scale = 1.0f}
+#define HOTGEMM_EXPERTS_PROBLEM_INIT                                                                            \
+  {sizeof(hotgemm_experts_problem), 0, 0, 0, 0, 0, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_,  \
+   HOTGEMM_NONE_, HOTGEMM_NONE_, {0, 0, 0}, {0, 0, 0}, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_,             \
+   HOTGEMM_NONE_, 0.0f, HOTGEMM_SWIGLU, {0.0f, 0.0f, 0.0f}, 0}
+#define HOTGEMM_GROUPED_PROBLEM_INIT                                                                            \
+  {sizeof(hotgemm_grouped_problem), 0, 0, 0, 0, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_,     \
+   HOTGEMM_NONE_, {0, 0, 0}, 0, {0.0f, 0.0f, 0.0f}, 0}
+#define HOTGEMM_ROUTE_PROBLEM_INIT                                                                              \
+  {sizeof(hotgemm_route_problem), 0, 0, 0, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_,          \
+   HOTGEMM_SOFTMAX, 1, 0, 0, 1.0f, 0}
 /* clang-format on */
 
 /* These are to their problems what hotgemm_gemm and its three companions are to a hotgemm_problem. None waits for the
@@ -285,7 +292,7 @@ typedef struct hotgemm_plain_weight {
 } hotgemm_plain_weight;
 
 /* clang-format off */
-#define HOTGEMM_PLAIN_WEIGHT_INIT {sizeof(hotgemm_plain_weight), 0, 0, {0, 0, 0}, NULL, NULL, NULL, NULL}
+#define HOTGEMM_PLAIN_WEIGHT_INIT {sizeof(hotgemm_plain_weight), 0, 0, {0, 0, 0}, NULL, NULL, NULL, NULL, NULL, 0}
 /* clang-format on */
 
 /* Enqueues the quantization of an n by k `matrix`, whose batch is the experts, into the arrays of `plain`, which is not
