@@ -19,7 +19,7 @@ target_compile_options(
                   $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=[sm_90a,compute_90a] -Xptxas=--warn-on-spills>)
 target_link_options(hotgemm PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 # A square root that must set errno cannot be vectorized, and pricing one plan takes dozens.
-set_source_files_properties(plan/cost.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
+set_source_files_properties(plan/cost.cpp plan/grouped_cost.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 if(HOTGEMM_OTHER_GPUS)
   set_source_files_properties(
     ${any_gpu_sources} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_80,code=[sm_80,sm_100,sm_120,compute_80]")

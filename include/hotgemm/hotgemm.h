@@ -287,7 +287,7 @@ typedef struct hotgemm_plain_weight {
    * int8_weight_only, where null is 128. Other formats have none. */
   uint8_t* zero_points;
   int32_t* order;        /* a permutation of 0 to k - 1 if quantization.reordered, and otherwise null */
-  uint8_t* block_scales; /* FP4 only */
+  uint8_t* block_scales; /* FP4 only; packing moves the sign of a negative one into its codes */
   int64_t experts;       /* 0 for one matrix; otherwise every array holds this many matrices' in turn */
 } hotgemm_plain_weight;
 

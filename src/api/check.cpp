@@ -10,15 +10,23 @@
 namespace hotgemm {
 namespace {
 
-std::array<Argument, 6> arguments_of(const hotgemm_problem& p) {
+std::array<Argument, 7> arguments_of(const hotgemm_problem& p) {
   const std::array<int64_t, 3> out{p.batch, p.m, is_gated(p.activation) ? p.n / 2 : p.n};
-  const Dtypes wider{p.x.dtype, HOTGEMM_F32};
-  return {{{"x", p.x, {p.batch, p.m, p.k}, kFloats},
-           {"out", p.out, out, wider, Use::kWritten},
+  const Format& format = *find_format(p.quantization.format);
+  const bool quantized = p.x_scales.data != nullptr;
+  const Dtypes wider{quantized ? p.out.dtype : p.x.dtype, HOTGEMM_F32},
+      codes{format.is_fp8() ? HOTGEMM_E4M3 : HOTGEMM_I8};
+  return {{{"x", p.x, {p.batch, p.m, p.k}, quantized ? codes : kFloats},
+           {"out", p.out, out, quantized ? kFloats : wider, Use::kWritten},
            weight_argument("weight", p.weight, p.quantization, {p.batch, p.n, p.k}, p.x.dtype, false),
            {"bias", p.bias, {1, 1, p.n}, wider, Use::kOptional},
            {"residual", p.residual, out, wider, Use::kResidual},
-           {"norm_gain", p.norm_gain, {1, 1, p.k}, wider, Use::kOptional}}};
+           {"norm_gain", p.norm_gain, {1, 1, p.k}, wider, Use::kOptional},
+           {"x_scales",
+            p.x_scales,
+            {1, p.m, format.has_blocks() ? ceil_div(p.k, kScaleBlock) : 1},
+            {HOTGEMM_F32},
+            Use::kOptional}}};
 }
 
 void check_sizes(const hotgemm_problem& p) {
@@ -70,10 +78,15 @@ hotgemm_options read_options(const hotgemm_options* given) {
 
 void check_description(const hotgemm_problem& problem) {
   const int dtype = problem.x.dtype;
-  require(dtype >= HOTGEMM_F16 && dtype <= HOTGEMM_F32, "x.dtype must be a hotgemm_dtype, but is ", dtype);
+  const bool quantized_x = problem.x_scales.data != nullptr;
+  require(quantized_x || (dtype != HOTGEMM_I8 && dtype != HOTGEMM_E4M3), "an x of 8 bits needs x_scales");
+  require(quantized_x || (dtype >= HOTGEMM_F16 && dtype <= HOTGEMM_F32), "x.dtype must be a hotgemm_dtype, but is ",
+          dtype);
   check_activation(problem.activation, problem.clamp);
   check_sizes(problem);
-  check_quantization(problem.quantization, problem.k);
+  const Format& format = check_quantization(problem.quantization, problem.k);
+  require(!quantized_x || format.quantizes_x(), "x_scales needs a weight in int8, ternary, fp8 or fp8_block");
+  require(!quantized_x || problem.norm_gain.data == nullptr, "an x with x_scales cannot be normed");
   check_layouts(arguments_of(problem));
   if (problem.quantization.format != HOTGEMM_DENSE) {
     require(dtype != HOTGEMM_F32, "x must be float16 or bfloat16 for a quantized weight, but is float32");

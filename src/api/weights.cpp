@@ -47,14 +47,20 @@ void check_buffers(const hotgemm_plain_weight& weight, bool is_written, const Bu
   const bool reordered = weight.quantization.reordered != 0;
   require(affine || weight.zero_points == nullptr, "format ", weight.quantization.format, " has no zero_points");
   require(reordered || weight.order == nullptr, "order must be null unless quantization.reordered is set");
+  const bool has_scales = !format_of(weight).scales.derived_per_row;
+  require(has_scales || weight.scales == nullptr, "format ", weight.quantization.format, " has only block_scales");
+  require(plain.block_scale_columns != 0 || weight.block_scales == nullptr, "format ", weight.quantization.format,
+          " has no block_scales");
   const bool has_zero_points = affine && (is_written || weight.zero_points != nullptr);
   const auto array = [&](const char* name, const void* data, int bytes, int64_t count) {
     return buffer(name, data, bytes, matrices_of(weight) * count * bytes);
   };
   const std::vector<Buffer> buffers{array("codes", weight.codes, 1, weight.n * plain.row_bytes),
-                                    array("scales", weight.scales, 4, plain.scales()),
+                                    array("scales", weight.scales, 4, has_scales ? plain.scales() : 0),
+                                    array("block_scales", weight.block_scales, 1, weight.n * plain.block_scale_columns),
                                     array("zero_points", weight.zero_points, 1, has_zero_points ? plain.scales() : 0),
-                                    array("order", weight.order, 4, reordered ? weight.k : 0), other};
+                                    array("order", weight.order, 4, reordered ? weight.k : 0),
+                                    other};
   for (auto one = buffers.begin(); one != buffers.end(); ++one) {
     if (one->footprint.empty()) continue;
     require(one->data != nullptr, one->name, " is null");

@@ -32,10 +32,11 @@ bool is_reordered(const hotgemm_experts_problem& layer) {
   return layer.gate_up_quantization.reordered != 0 || layer.down_quantization.reordered != 0;
 }
 
-GroupedProduct in_layer(const hotgemm_problem& problem, const hotgemm_experts_problem& layer, int64_t x_rows,
+GroupedProduct in_layer(const hotgemm_problem& problem, const hotgemm_experts_problem& layer, bool gathers,
                         const hotgemm_options& options) {
   const bool sorted = layer.tokens > 1 || is_reordered(layer);
-  return {problem, shape_of(problem, options, {static_cast<int>(layer.experts), static_cast<int>(x_rows), sorted})};
+  const auto x_rows = static_cast<int>(gathers ? layer.tokens : problem.m);
+  return {problem, shape_of(problem, options, {static_cast<int>(layer.experts), x_rows, sorted, gathers})};
 }
 
 Region take_table(Scratch& scratch, const GroupedProduct& product, const Plan& plan) {
@@ -65,7 +66,7 @@ GroupedProduct gate_up_of(const hotgemm_experts_problem& layer, const hotgemm_op
   problem.norm_epsilon = layer.norm_epsilon;
   problem.activation = layer.activation;
   problem.clamp = layer.clamp;
-  return in_layer(problem, layer, layer.tokens, options);
+  return in_layer(problem, layer, true, options);
 }
 
 GroupedProduct down_of(const hotgemm_experts_problem& layer, const hotgemm_options& options) {
@@ -75,7 +76,7 @@ GroupedProduct down_of(const hotgemm_experts_problem& layer, const hotgemm_optio
   problem.weight = layer.down;
   problem.quantization = layer.down_quantization;
   problem.bias = by_expert(layer.down_bias);
-  return in_layer(problem, layer, problem.m, options);
+  return in_layer(problem, layer, false, options);
 }
 
 GroupedPlan::GroupedPlan(const GroupedProduct& product, const Plan& plan) : product(product), plan(plan) {

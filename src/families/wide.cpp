@@ -33,7 +33,9 @@ class Wide : public Persistent {
 
   void add_grouped_candidates(Search& search, Choice choice) const override {
     choice.stages = most_stages(search, choice);
-    for (choice.read_once = 0; choice.read_once <= 1; ++choice.read_once) search.add(choice);
+    for (choice.read_once = 0; choice.read_once <= 1; ++choice.read_once) {
+      for (choice.x_by_tma = 0; choice.x_by_tma <= 1; ++choice.x_by_tma) search.add(choice);
+    }
   }
 
   [[nodiscard]] bool reads_in_place(const Choice& choice, const Shape& shape, Layout layout,

@@ -31,6 +31,9 @@ struct AffineQuantizer {
   }
 };
 
+// A code becomes a float in one of two ways. It is planted in the mantissa of a power of two, which is subtracted again
+// with the zero point. Or, since a bf16's mantissa has no room for bit 7, the low byte is taken as it is: those 256
+// values lie evenly from zero on, and a multiplication brings them up from among the subnormal ones.
 template <class T>
 class AffineDequantizer : public DequantizerDefaults {
  public:
@@ -42,6 +45,12 @@ class AffineDequantizer : public DequantizerDefaults {
 
   [[nodiscard]] HOTGEMM_DEVICE float scale() const { return ptx::widen<T>(static_cast<uint16_t>(scales_)); }
   [[nodiscard]] HOTGEMM_DEVICE uint32_t scaled(uint32_t pair) const { return multiply_pairs<T>(pair, scales_); }
+
+ protected:
+  // Each low byte of a bf16 pair, over 64, plus `offset`.
+  static HOTGEMM_DEVICE uint32_t lift_bytes(uint32_t pair, uint32_t offset) {
+    return ptx::fma_pair<bf16>(pair, 0x7F00 * kBothHalves, offset);
+  }
 
  private:
   uint32_t scales_ = 0;

@@ -8,11 +8,15 @@
 #include "formats/fp8.h"
 #include "formats/int4.h"
 #include "formats/int8.h"
+#include "formats/int8_weight_only.h"
+#include "formats/mxfp4.h"
+#include "formats/nvfp4.h"
 #include "formats/ternary.h"
 
 namespace hotgemm {
 
-using Formats = std::tuple<F16, Bf16, Tf32, F32, Int4F16, Int4Bf16, Ternary, Int8, Fp8, Fp8Block>;
+using Formats = std::tuple<F16, Bf16, Tf32, F32, Int4F16, Int4Bf16, Ternary, Int8, Fp8, Fp8Block, Mxfp4F16, Mxfp4Bf16,
+                           Nvfp4F16, Nvfp4Bf16, Int8WeightOnlyF16, Int8WeightOnlyBf16>;
 
 // Their descriptions, in the same order. On the host, a format is a pointer into this array.
 inline constexpr auto kFormats = std::apply([](auto... each) { return std::array{each.format()...}; }, Formats{});

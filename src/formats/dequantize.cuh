@@ -28,6 +28,10 @@ struct DequantizerDefaults {
   // scale().
   static constexpr bool kLeavesScale = false;
 
+  // A microscaled format also has scale_to_packed(byte, row's scale) and scale_from_packed, and row_scale(largest byte)
+  // if it derives that. A plain scale with this bit has it packed into the signs of its codes.
+  static constexpr uint32_t kScaleSign = 0;
+
   // A format may move the bits about within a packed word.
   static HOTGEMM_DEVICE uint32_t to_packed(uint32_t word) { return word; }
   static HOTGEMM_DEVICE uint32_t from_packed(uint32_t word) { return word; }

@@ -34,6 +34,7 @@ struct ScaleLayout {
   int group = 0;  // the columns that share an inner scale, or 0 if each weight states its own
   int bytes = 4;  // of an inner scale
   int zero_point_bits = 0;
+  bool derived_per_row = false;  // packing makes the rows' scales out of the inner ones, and the plain form has none
 };
 
 // What the tensor cores get of x. fp32 comes as three bf16 terms, and the last three are quantized first.
@@ -66,6 +67,7 @@ struct Format {
 
   [[nodiscard]] HOTGEMM_CONSTEXPR bool has_groups() const { return scales.inner == InnerScales::kGroups; }
   [[nodiscard]] HOTGEMM_CONSTEXPR bool has_blocks() const { return scales.inner == InnerScales::kBlocks; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR bool is_microscaled() const { return has_groups() && scales.bytes == 1; }
   [[nodiscard]] HOTGEMM_CONSTEXPR bool has_inner_scales() const { return scales.inner != InnerScales::kNone; }
   [[nodiscard]] HOTGEMM_CONSTEXPR bool has_token_scales() const { return x == XType::kInt8 || x == XType::kFp8; }
   // A weight that chooses its group size may also reorder its columns.

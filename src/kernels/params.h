@@ -57,7 +57,8 @@ struct EpilogueParams {
   Activation activation;
   // For a stack of weights.
   TokenSource source;
-  int64_t expert_words;  // from one packed weight to the next
+  int64_t expert_words;        // from one packed weight to the next
+  int64_t token_scale_stride;  // other than 1 only for a tile that keeps the scales in its header
 };
 
 // The scales that change along K.

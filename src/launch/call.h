@@ -40,6 +40,7 @@ struct Operands {
   InnerScaleParams inner_scales;
   const float* row_scales;
   const float* token_scales;
+  int64_t token_scale_stride;
   TokenSource source;
 };
 

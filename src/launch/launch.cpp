@@ -45,7 +45,8 @@ EpilogueParams make_epilogue(const Call& call, const Operands& operands) {
           paired,
           {problem.activation, problem.clamp.limit, problem.clamp.alpha, problem.clamp.offset},
           operands.source,
-          operands.inner_scales.expert_words};
+          operands.inner_scales.expert_words,
+          operands.token_scale_stride};
 }
 
 void launch_product(const Call& call, const void* params) {

@@ -167,13 +167,19 @@ MainloopParams make_mainloop(const Call& call, const Operands& operands, Maps& m
   };
   Source weight = operand_source(call, operands.weight, true);
   // A prefill ring reaches only a few steps along each row, too few for DRAM to see long runs.
-  if (plan.info().persistent() && weight.tma.read_once) weight.tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  if ((plan.info().persistent() && weight.tma.read_once) || (call.shape.grouping && plan.band == 2))
+    weight.tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   add(kWeightOperand, weight);
   // The narrow kernel copies x with cp.async, and needs no tensor map for it.
-  if (plan.narrow() || call.shape.grouping) {
+  if (plan.narrow() || (call.shape.grouping && plan.x_by_tma == 0)) {
     mainloop.operands[kXOperand].offset = mainloop.fused_prologue ? plan.fused_x_offset : step.x_offset;
   } else {
     add(kXOperand, operand_source(call, operands.x, false));
+  }
+  if (plan.x_by_tma != 0) {
+    TmaOperand& of_weight = mainloop.operands[kWeightOperand];
+    of_weight.landing_bytes += mainloop.operands[kXOperand].landing_bytes;
+    if (of_weight.ragged_bytes != 0) of_weight.ragged_bytes += mainloop.operands[kXOperand].landing_bytes;
   }
   if (call.shape.grouping && call.shape.format->has_blocks()) {
     mainloop.operands[kScaleOperand].offset = step.scales_offset;

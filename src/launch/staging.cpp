@@ -18,7 +18,7 @@ driver::Grid looping_grid(const Call& call, int units, int threads, int shared_b
 }
 
 Operand in_place(const Matrix& matrix, const Shape& shape, bool batched, Layout layout) {
-  const int bytes = bytes_of(matrix.dtype);
+  const int bytes = bytes_of_any(matrix.dtype);
   return {static_cast<const uint8_t*>(matrix.data),
           batched ? matrix.batch_stride * bytes : 0,
           matrix.row_stride * bytes,
@@ -69,6 +69,32 @@ void prepare(const Call& call, const Operands& operands) {
                  &params, looping_grid(call, params.all_tokens, threads, kStatisticsBytes), call.stream);
 }
 
+void stage_quantized_x(const Call& call, Operands& operands) {
+  const Shape& shape = call.shape;
+  const Matrix& scales = call.problem.x_scales;
+  const Region &codes = call.plan.scratch.prepared_x, &copied_scales = call.plan.scratch.x_scales;
+  if (codes) operands.x = in_scratch(call, codes, shape.m, false);
+  if (!copied_scales) {
+    operands.token_scales = operands.inner_scales.x = static_cast<const float*>(scales.data);
+    operands.token_scale_stride = scales.row_stride;
+    operands.inner_scales.x_pitch = static_cast<int>(scales.column_stride);
+  }
+  if (!codes && !copied_scales) return;
+  const CopyQuantizedParams params{
+      call.problem.x,
+      scales,
+      codes ? call.scratch + codes.offset : nullptr,
+      copied_scales ? reinterpret_cast<float*>(call.scratch + copied_scales.offset) : nullptr,
+      codes.row_bytes,
+      shape.m,
+      shape.k,
+      shape.format->has_blocks() ? shape.steps() : 1,
+      static_cast<int>(copied_scales.row_bytes / 4)};
+  const int64_t blocks = ceil_div(std::max(codes.bytes, copied_scales.bytes / 4), kCopyThreads);
+  driver::launch(copy_quantized_kernel(), &params,
+                 looping_grid(call, static_cast<int>(std::min<int64_t>(blocks, 1024)), kCopyThreads, 0), call.stream);
+}
+
 // Fills in what lies in a packed weight.
 void find_packed_parts(const Call& call, Operands& operands) {
   const hotgemm_quantization& how = call.problem.quantization;
@@ -79,6 +105,7 @@ void find_packed_parts(const Call& call, Operands& operands) {
   operands.weight = {packed, shape.grouping ? layout.expert_stride() : 0, layout.row_bytes, 0, layout.row_bytes, true};
   operands.row_scales = reinterpret_cast<const float*>(packed + layout.row_scales_offset);
   operands.token_scales = reinterpret_cast<const float*>(call.scratch + x_scales.offset);
+  operands.token_scale_stride = 1;
   operands.inner_scales = {reinterpret_cast<const uint32_t*>(packed + layout.entries_offset),
                            operands.token_scales,
                            static_cast<int>(layout.entry_pitch),
@@ -106,7 +133,9 @@ Operands stage_operands(const Call& call) {
   operands.source = operands.raw.order == nullptr ? call.dispatch.source : TokenSource{};
   Matrix x = call.problem.x;
   operands.x = in_place(x, shape, shape.x_batched, shape.x_layout);
-  if (scratch.prepared_x) {
+  if (shape.x_quantized) {
+    stage_quantized_x(call, operands);
+  } else if (scratch.prepared_x) {
     prepare(call, operands);
     operands.x = in_scratch(call, scratch.prepared_x, shape.m, shape.x_batched);
     const int64_t pitch = scratch.prepared_x.row_bytes / bytes_of(x.dtype);

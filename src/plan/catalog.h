@@ -92,8 +92,8 @@ constexpr void list_grouped_kernels(const Format& format, Add add) {
   };
   list(format.is_dequantized() ? Family::kNarrow : Family::kSwapped, 0, {8, 16});
   list(Family::kSwapped, 0, {32, 64});
-  list(Family::kWide, 128, {128});
-  list(Family::kWide, 256, {format.is_promoted() ? 96 : 128});
+  if (!format.is_quantized()) list(Family::kWide, 128, {128});
+  list(Family::kWide, 256, {format.quantizes_x() ? 96 : 128});
   list(Family::kPortable, 128, {128});
   list(Family::kPortable, 32, {16});
 }

@@ -14,7 +14,7 @@ struct Field {
   int Choice::* member;
 };
 
-constexpr std::array<Field, 15> kFields{{{"rows", &Choice::rows},
+constexpr std::array<Field, 16> kFields{{{"rows", &Choice::rows},
                                          {"split", &Choice::split},
                                          {"k_partitions", &Choice::k_partitions},
                                          {"share_x", &Choice::share_x},
@@ -28,7 +28,8 @@ constexpr std::array<Field, 15> kFields{{{"rows", &Choice::rows},
                                          {"in_order", &Choice::in_order},
                                          {"gather", &Choice::gather},
                                          {"blocks_per_sm", &Choice::blocks_per_sm},
-                                         {"late_trigger", &Choice::late_trigger}}};
+                                         {"late_trigger", &Choice::late_trigger},
+                                         {"x_by_tma", &Choice::x_by_tma}}};
 
 void set_field(Choice& choice, std::string_view word) {
   const size_t equals = word.find('=');

@@ -4,41 +4,12 @@
 #include <cmath>
 
 #include "families/family.h"
+#include "plan/correction.h"
 
 namespace hotgemm {
 namespace {
 
-// Outputs vary fastest, so that the compiler can vectorize without reordering a sum.
-template <size_t kInputs, size_t kOutputs>
-struct Layer {
-  float weights[kInputs][kOutputs];
-  std::array<float, kOutputs> biases;
-
-  std::array<float, kOutputs> operator()(const std::array<float, kInputs>& inputs) const {
-    std::array<float, kOutputs> outputs = biases;
-    for (size_t i = 0; i < kInputs; ++i) {
-      if (inputs[i] == 0) continue;  // most flags; it also keeps GCC from vectorizing this loop instead of the next
-      for (size_t o = 0; o < kOutputs; ++o) outputs[o] += weights[i][o] * inputs[i];
-    }
-    return outputs;
-  }
-};
-
 #include "plan/fitted.inc"
-
-// A smooth step from -1 to 1.
-float squash(float value) { return value / std::sqrt(1 + value * value); }
-
-template <size_t kSize>
-std::array<float, kSize> squash(std::array<float, kSize> values) {
-  for (float& value : values) value = squash(value);
-  return values;
-}
-
-// Bounded, so that far from anything measured the estimate still rules out a bad plan.
-double correction(const std::array<float, kFeatures>& features) {
-  return std::exp(0.8 * squash(kLast(squash(kMiddle(squash(kFirst(features)))))[0]));
-}
 
 // The fit cannot tell when merging will fail, and learns the usual case. A plan that would lose much pays a premium.
 double merging_risk(const Estimate& e, double typical) { return 0.2 * std::max(e.unmerged - 1.3 * typical, 0.0); }
@@ -48,8 +19,6 @@ double merging_risk(const Estimate& e, double typical) { return 0.2 * std::max(e
 std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, const Estimate& e) {
   const KernelInfo& kernel = plan.info();
   const double total = e.product();
-  const auto flag = [](bool value) { return value ? 1.0F : 0.0F; };
-  const auto ratio = [](double value) { return std::log(std::clamp(static_cast<float>(value), 1 / 16.0F, 16.0F)); };
   const auto part = [&](double microseconds) { return static_cast<float>(4 * microseconds / total - 2); };
   const double fill = 1.0 * plan.units * plan.cluster() / e.sms;
   const double reuse = 1.0 * plan.token_units * plan.share_weight;
@@ -76,9 +45,11 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
 }
 
 void set_price(Plan& plan, const Shape& shape, const Device& device) {
+  if (shape.grouping) return set_grouped_price(plan, shape, device);
   const Estimate e = estimate(plan, shape, device);
   const double unseen = plan.info().family == Family::kPortable ? 1.2 : 1;
-  const double typical = (e.fitted ? correction(features_of(plan, shape, e)) : unseen) * e.product();
+  const double typical =
+      (e.fitted ? correction(features_of(plan, shape, e), kFirst, kMiddle, kLast) : unseen) * e.product();
   plan.predicted_us = e.staging + typical;
   plan.premium_us =
       plan.info().host().premium_in_a_layer(plan, shape, device) + (e.fitted ? merging_risk(e, typical) : 0);

@@ -36,14 +36,15 @@ inline double steps_in_a_ring(const Plan& plan) { return plan.stages - 0.75 * pl
 
 struct Estimate {
   bool fitted = true;
-  int sms = 0;           // that the plan's clusters can reach
-  int resident = 0;      // blocks that fit on an SM
-  double load = 0;       // tiles on the busiest SM
-  double steps = 0;      // of one block in one tile
-  double in_flight = 0;  // steps whose loads are under way
-  double reread = 0;     // the share of the operands' bytes that several clusters read
-  double distinct = 0;   // the share of a GPC's reads that it cannot merge
-  double unmerged = 0;   // L2's time if the GPCs merge no reads, or 0 where that is unlikely
+  int sms = 0;                   // that the plan's clusters can reach
+  int resident = 0;              // blocks that fit on an SM
+  double load = 0;               // tiles on the busiest SM
+  double steps = 0;              // of one block in one tile
+  double in_flight = 0;          // steps whose loads are under way
+  double reread = 0;             // the share of the operands' bytes that several clusters read
+  double distinct = 0;           // the share of a GPC's reads that it cannot merge
+  double unmerged = 0;           // L2's time if the GPCs merge no reads, or 0 where that is unlikely
+  double tiles = 0, active = 0;  // that a grouped product is expected to have, and the experts with a token
   std::array<double, kLimits> limits{};
   double tail = 0;     // reducing and storing
   double staging = 0;  // kernels that run before the product

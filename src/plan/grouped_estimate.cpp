@@ -57,6 +57,8 @@ Estimate grouped_estimate(const Plan& plan, const Shape& shape, const Device& de
   e.in_flight = pace.steps_in_flight;
   const double token_tiles = expected.tiles(kernel.tokens), tiles = token_tiles * plan.row_units * plan.split;
   const double at_once = std::min(plan.blocks, e.sms * e.resident), rounds = std::ceil(tiles / at_once);
+  e.tiles = tiles;
+  e.active = expected.active();
   e.load = std::ceil(tiles / e.sms);
   const double narrowing =
       kernel.persistent() ? std::max(32 * expected.tiles(32) / (kernel.tokens * token_tiles), 0.5) : 1;

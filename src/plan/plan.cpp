@@ -15,6 +15,13 @@ bool needs_relayout(const Choice& choice, const Shape& shape, bool is_weight) {
   return layout != Layout::kKMajor && !choice.info().host().reads_in_place(choice, shape, layout, is_weight);
 }
 
+// A tile that keeps its tokens' scales in its header fetches them one by one, however they lie.
+bool reads_x_scales_in_place(const Choice& choice, const Shape& shape) {
+  const KernelInfo& kernel = choice.info();
+  const bool in_header = (kernel.family == Family::kSwapped || choice.narrow()) && kernel.tokens <= kMaxHeaderTokens;
+  return shape.x_quantized && (shape.x_scales_regular || (in_header && shape.format->has_token_scales()));
+}
+
 Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
   Scratch scratch;
   if (choice.fused_prologue != 0) return scratch;
@@ -24,8 +31,10 @@ Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
     const int bytes = format.x == XType::kF32 ? 4 : format.x_bits() / 8;
     scratch.prepared_x = scratch.take(tokens, round_up(int64_t{shape.k}, kScaleBlock) * bytes);
   }
-  if (format.has_token_scales()) scratch.x_scales = scratch.take(1, round_up(tokens, 2) * 4);
-  if (format.has_blocks()) scratch.x_scales = scratch.take(shape.steps(), round_up(tokens, 4) * 4);
+  if (!reads_x_scales_in_place(choice, shape)) {
+    if (format.has_token_scales()) scratch.x_scales = scratch.take(1, round_up(tokens, 2) * 4);
+    if (format.has_blocks()) scratch.x_scales = scratch.take(shape.steps(), round_up(tokens, 4) * 4);
+  }
   const int64_t row_bytes = round_up(int64_t{shape.k}, kRelayoutTile) * format.terms() * format.x_bits() / 8;
   if (needs_relayout(choice, shape, false)) scratch.relaid_x = scratch.take(tokens, row_bytes);
   if (needs_relayout(choice, shape, true)) {
@@ -43,7 +52,10 @@ int most_token_tiles(const Shape& shape, int width) {
 const char* flaw_in_grouping(const Plan& plan, const Shape& shape) {
   if (plan.info().grouped != static_cast<bool>(shape.grouping)) return "only grouped kernels take grouped products";
   if (!shape.grouping)
-    return plan.blocks_per_sm + plan.late_trigger != 0 ? "that field is for grouped products" : nullptr;
+    return plan.blocks_per_sm + plan.late_trigger + plan.x_by_tma != 0 ? "that field is for grouped products" : nullptr;
+  if (plan.x_by_tma != 0 && (!plan.info().persistent() || shape.grouping.gathers)) {
+    return "only a wide tile loads x by TMA, and only where its rows are in order";
+  }
   if (plan.share() > 1) return "a grouped product multicasts nothing";
   return needs_relayout(plan, shape, true) ? "the kernel cannot read the experts where they lie" : nullptr;
 }

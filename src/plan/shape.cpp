@@ -19,6 +19,16 @@ bool can_be_gathered(const hotgemm_problem& p, int64_t rows) {
   return layout_of(p.x, 1, rows, p.k) == Layout::kKMajor && (rows == 1 || p.x.row_stride < (int64_t{1} << 31));
 }
 
+// Kernels read the tokens' scales in pairs, and TMA reads those of blocks along the tokens.
+bool are_x_scales_regular(const hotgemm_problem& p, const Format& format) {
+  const Matrix& scales = p.x_scales;
+  if (format.has_token_scales()) {
+    return scales.row_stride == 1 && p.m % 2 == 0 && reinterpret_cast<uintptr_t>(scales.data) % 8 == 0;
+  }
+  const Matrix by_step{scales.data, scales.dtype, 0, scales.column_stride, scales.row_stride};
+  return scales.column_stride < (1 << 30) && layout_of(by_step, 1, ceil_div(p.k, kScaleBlock), p.m) == Layout::kKMajor;
+}
+
 Output output_of(const hotgemm_problem& p) {
   const int64_t columns = is_gated(p.activation) ? p.n / 2 : p.n;
   const auto within_reach = [&](const Matrix& matrix) {
@@ -71,6 +81,12 @@ Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options, c
   shape.prepared = shape.format->quantizes_x() || problem.norm_gain.data != nullptr || reordered ||
                    (grouping && !can_be_gathered(problem, x_rows));
   shape.raw_x_regular = shape.prepared && is_raw_x_regular(problem, x_rows);
+  if (problem.x_scales.data != nullptr) {
+    shape.x_quantized = true;
+    shape.x_scales_regular = are_x_scales_regular(problem, *shape.format);
+    shape.prepared = layout_of(problem.x, 1, problem.m, problem.k) != Layout::kKMajor;
+    shape.raw_x_regular = false;
+  }
   if (grouping && reordered) shape.grouping.x_rows = shape.m;  // each expert has an order of its own
   if (!shape.format->is_quantized()) {
     shape.weight_layout = layout_of(problem.weight, shape.weights(), problem.n, problem.k);

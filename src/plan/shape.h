@@ -15,9 +15,10 @@ enum class Layout : uint8_t { kKMajor, kMnMajor, kIrregular };
 
 // What makes a product a grouped one. Its m counts the slots of all experts.
 struct Grouping {
-  int experts = 0;     // none for an ordinary product
-  int x_rows = 0;      // which slots may share
-  bool sorted = true;  // or else the slots are a lone token's, and each is a tile
+  int experts = 0;       // none for an ordinary product
+  int x_rows = 0;        // which slots may share
+  bool sorted = true;    // or else the slots are a lone token's, and each is a tile
+  bool gathers = false;  // or else each slot has the row of x of its own index
 
   explicit operator bool() const { return experts != 0; }
 };
@@ -29,6 +30,8 @@ struct Shape {
   bool weight_batched = false, x_batched = false;
   bool prepared = false;       // x is normed, reordered or quantized first
   bool raw_x_regular = false;  // x is prepared, and both it and its gain can be read in place, 16 bytes at a time
+  // x comes quantized, and `prepared` then means that its codes must be copied. Regular scales lie as hotgemm's own do.
+  bool x_quantized = false, x_scales_regular = false;
   bool gated = false;
   Output output = Output::kPlain;
   int entries_per_step = 0;  // of a row's scales: see formats/packed_layout.h
@@ -46,8 +49,8 @@ struct Shape {
 
   [[nodiscard]] auto fields() const {
     return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, raw_x_regular,
-                    gated, output, entries_per_step, grouping.experts, grouping.x_rows, grouping.sorted, sm_limit,
-                    portable, batch_invariant);
+                    x_quantized, x_scales_regular, gated, output, entries_per_step, grouping.experts, grouping.x_rows,
+                    grouping.sorted, grouping.gathers, sm_limit, portable, batch_invariant);
   }
   bool operator<(const Shape& other) const { return fields() < other.fields(); }
 };

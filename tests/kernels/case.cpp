@@ -44,6 +44,7 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
   if (const auto [format, group_size, reordered] = c.quantization; c.is_quantized()) {
     out << "\n  quantization: format " << format << ", group_size " << group_size << ", reordered " << reordered;
   }
+  if (c.x_scales) out << "\n  x_scales: " << *c.x_scales;
   if (c.bias) out << "\n  bias: " << name_of(c.bias->dtype) << ", " << c.bias->layout;
   if (c.norm_gain) out << "\n  norm_gain: " << name_of(c.norm_gain->dtype) << ", " << c.norm_gain->layout;
   if (c.residual) out << "\n  residual: " << *c.residual;
@@ -110,9 +111,9 @@ void draw_fused_epilogue(Random& random, Case& c) {
 }
 
 void draw_weight_format(Random& random, Case& c) {
-  if (c.dtype == HOTGEMM_F32 || c.batch != 1 || random.one_in(2)) return;
-  c.quantization.format = random.one_in(6) ? HOTGEMM_INT4 : random.between(HOTGEMM_INT4, HOTGEMM_FP8_BLOCK);
-  if (c.quantization.format != HOTGEMM_INT4) return;
+  if (c.dtype == HOTGEMM_F32 || c.batch != 1 || random.one_in(3)) return;
+  c.quantization.format = random.one_in(8) ? HOTGEMM_INT4 : random.between(HOTGEMM_INT4, HOTGEMM_INT8_WEIGHT_ONLY);
+  if (!c.has_zero_points()) return;
   c.quantization.group_size = random.among({0, 32, 64, 128});
   c.quantization.reordered = random.one_in(4);
 }

@@ -29,6 +29,7 @@ struct Case {
   std::optional<Layout> residual{};
   bool residual_is_out = false;
   hotgemm_quantization quantization{};
+  std::optional<Layout> x_scales{};  // if x is given as codes
 
   int sm_limit = 0;
   bool portable = false, constant_weight = false, allow_tf32 = false, batch_invariant = false;
@@ -37,6 +38,12 @@ struct Case {
   uint64_t seed = 0;  // of the operands and of the twin's scheduler
 
   [[nodiscard]] bool is_quantized() const { return quantization.format != HOTGEMM_DENSE; }
+  [[nodiscard]] bool quantizes_x() const {
+    return quantization.format >= HOTGEMM_TERNARY && quantization.format <= HOTGEMM_FP8_BLOCK;
+  }
+  [[nodiscard]] bool has_zero_points() const {
+    return quantization.format == HOTGEMM_INT4 || quantization.format == HOTGEMM_INT8_WEIGHT_ONLY;
+  }
   [[nodiscard]] bool is_gated() const { return activation >= HOTGEMM_SWIGLU && activation != HOTGEMM_RELU2; }
   [[nodiscard]] int64_t out_columns() const { return is_gated() ? n / 2 : n; }
 };

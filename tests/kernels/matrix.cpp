@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 namespace hotgemm::test {
@@ -19,12 +20,16 @@ void encode(float value, hotgemm_dtype dtype, std::byte* to) {
   auto bits = std::bit_cast<uint32_t>(value);
   if (dtype == HOTGEMM_F16) bits = std::bit_cast<uint16_t>(static_cast<_Float16>(value));
   if (dtype == HOTGEMM_BF16) bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  if (dtype == HOTGEMM_I8) bits = static_cast<int>(value);
+  if (dtype == HOTGEMM_E4M3) bits = e4m3_bits(value);
   std::memcpy(to, &bits, size_of(dtype));
 }
 
 float decode(const std::byte* from, hotgemm_dtype dtype) {
   uint32_t bits = 0;
   std::memcpy(&bits, from, size_of(dtype));
+  if (dtype == HOTGEMM_I8) return static_cast<int8_t>(bits);
+  if (dtype == HOTGEMM_E4M3) return e4m3_value(static_cast<int>(bits));
   if (dtype == HOTGEMM_F16) return std::bit_cast<_Float16>(static_cast<uint16_t>(bits));
   return std::bit_cast<float>(dtype == HOTGEMM_BF16 ? bits << 16 : bits);
 }
@@ -37,7 +42,17 @@ size_t elements_spanned(Shape shape, const hotgemm_matrix& view) {
 
 }  // namespace
 
-int size_of(hotgemm_dtype dtype) { return dtype == HOTGEMM_F32 ? 4 : 2; }
+int size_of(hotgemm_dtype dtype) { return dtype >= HOTGEMM_I8 ? 1 : (dtype == HOTGEMM_F32 ? 4 : 2); }
+
+float e4m3_value(int bits) {
+  const int exponent = bits >> 3 & 15, mantissa = bits % 8 + (exponent != 0 ? 8 : 0);
+  return std::ldexp(static_cast<float>(bits < 128 ? mantissa : -mantissa), std::max(exponent, 1) - 10);
+}
+
+int e4m3_bits(float value) {
+  const uint32_t bits = std::bit_cast<uint32_t>(std::ldexp(value, -120));
+  return static_cast<int>((bits >> 24 & 0x80) | (bits >> 20 & 0x7F));
+}
 
 double rounded(double value, hotgemm_dtype dtype) {
   std::array<std::byte, 4> bytes{};

@@ -10,6 +10,10 @@
 namespace hotgemm::test {
 
 int size_of(hotgemm_dtype dtype);
+
+float e4m3_value(int bits);
+int e4m3_bits(float value);  // which must be an E4M3 number
+
 double rounded(double value, hotgemm_dtype dtype);
 
 // Bytes on the device between two guards. All start as ones, which is a NaN in every floating type.

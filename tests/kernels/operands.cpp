@@ -30,7 +30,8 @@ hotgemm_matrix Operands::weights(const Case& c, const std::vector<Values>& exper
   each.reserve(count);
   for (const Values& expert : experts) each.push_back(expert.plain_weight);
   const PlainWeight stack{joined(each, &PlainWeight::codes), joined(each, &PlainWeight::scales),
-                          joined(each, &PlainWeight::zero_points), joined(each, &PlainWeight::order)};
+                          joined(each, &PlainWeight::zero_points), joined(each, &PlainWeight::order),
+                          joined(each, &PlainWeight::block_scales)};
   return {buffers_.emplace_back(pack(c, stack, count), weight_access()).first.device()};
 }
 

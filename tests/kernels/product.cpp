@@ -26,7 +26,15 @@ hotgemm_problem problem_of(const Case& c, Values& values, const Place& place) {
   problem.quantization = c.quantization;
 
   const Shape out{c.batch, c.m, c.out_columns()};
-  problem.x = place(Role::kInput, {c.batch, c.m, c.k}, c.dtype, c.x, values.x);
+  if (c.x_scales) {
+    const int format = c.quantization.format;
+    const hotgemm_dtype codes = format == HOTGEMM_INT8 || format == HOTGEMM_TERNARY ? HOTGEMM_I8 : HOTGEMM_E4M3;
+    const Shape scales{1, c.m, format == HOTGEMM_FP8_BLOCK ? ceil_div(c.k, 128) : 1};
+    problem.x = place(Role::kInput, {1, c.m, c.k}, codes, c.x, values.x_codes);
+    problem.x_scales = place(Role::kInput, scales, HOTGEMM_F32, *c.x_scales, values.x_scales);
+  } else {
+    problem.x = place(Role::kInput, {c.batch, c.m, c.k}, c.dtype, c.x, values.x);
+  }
   if (!c.is_quantized()) problem.weight = place(Role::kWeight, {c.batch, c.n, c.k}, c.dtype, c.weight, values.weight);
   problem.out = place(Role::kOutput, out, c.out_dtype, c.out, values.out);
   if (c.bias) problem.bias = place(Role::kInput, {1, 1, c.n}, c.bias->dtype, c.bias->layout, values.bias);

@@ -157,12 +157,25 @@ TEST_P(Property, FusedPrologue) {
   draw_sizes(1, 300, 6000);
   c = {.m = c.m, .n = c.n, .k = (c.k + 7) / 8 * 8, .dtype = random.among({HOTGEMM_F16, HOTGEMM_BF16}), .seed = c.seed};
   draw_fused_epilogue(random, c);
-  c.quantization.format = random.among({HOTGEMM_INT4, HOTGEMM_TERNARY});
+  c.quantization.format =
+      random.among({HOTGEMM_INT4, HOTGEMM_TERNARY, HOTGEMM_MXFP4, HOTGEMM_NVFP4, HOTGEMM_INT8_WEIGHT_ONLY});
   if (c.is_gated()) c.n = (c.n + 15) / 16 * 16;
   c.norm_gain.reset();
-  if (c.quantization.format == HOTGEMM_INT4 || random.one_in(2)) c.norm_gain = Vector{c.dtype};
-  if (c.quantization.format == HOTGEMM_INT4) c.quantization.group_size = random.among({0, 32, 128});
+  if (!c.quantizes_x() || random.one_in(2)) c.norm_gain = Vector{c.dtype};
+  if (c.has_zero_points()) c.quantization.group_size = random.among({0, 32, 128});
   check_among([](const Plan& plan) { return plan.text.find("fused_prologue") != std::string::npos; });
+}
+
+TEST_P(Property, QuantizedX) {
+  draw_sizes(300, 300, 700);
+  c.dtype = random.among({HOTGEMM_F16, HOTGEMM_BF16});
+  c.out_dtype = c.dtype;
+  c.quantization.format = random.between(HOTGEMM_TERNARY, HOTGEMM_FP8_BLOCK);
+  draw_fused_epilogue(random, c);
+  c.norm_gain.reset();
+  c.x = random.among<Layout>({{.pitch_unit = 16}, {.pitch_unit = 16}, {.offset = 1}, {.transposed = true}});
+  c.x_scales = random.among<Layout>({{.pitch_unit = 1}, {.transposed = true}, {.offset = 1, .step = 2}});
+  check(draw_values(c));
 }
 
 TEST_P(Property, Upright) {

@@ -5,6 +5,8 @@
 
 namespace hotgemm::test {
 
+float e2m1_value(int bits);
+
 // Draws a plain weight, and sets `weight` to what it stands for. Where the format quantizes x too, gives each group of
 // x that shares a scale one element at the format's largest code, which makes that scale a power of two.
 void draw_quantized(const Case& c, Random& random, Values& values);

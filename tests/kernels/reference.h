@@ -13,6 +13,7 @@ struct PlainWeight {
   std::vector<float> scales;
   std::vector<uint8_t> zero_points;
   std::vector<int32_t> order;
+  std::vector<uint8_t> block_scales;
 
   bool operator==(const PlainWeight&) const = default;
 };
@@ -21,6 +22,7 @@ struct PlainWeight {
 struct Values {
   std::vector<float> x, weight, bias, norm_gain, residual, out;
   PlainWeight plain_weight{};
+  std::vector<float> x_codes{}, x_scales{};  // whose product is x, where the weight's format quantizes x
 };
 
 struct Expected {

@@ -54,6 +54,8 @@ constexpr Mistake kMistakes[] = {
     {"UnknownFormat", "format", [](Problem& p, Options&) { p.quantization.format = 9; }},
     {"OddGroupSize", "group_size", [](Problem& p, Options&) { p.quantization = {HOTGEMM_INT4, 48, 0}; }},
     {"GroupsOutsideInt4", "group_size", [](Problem& p, Options&) { p.quantization = {HOTGEMM_INT8, 64, 0}; }},
+    {"CodesWithoutScales", "needs x_scales", [](Problem& p, Options&) { p.x.dtype = HOTGEMM_I8; }},
+    {"ScalesWithADenseWeight", "x_scales needs", [](Problem& p, Options&) { p.x_scales = p.bias; }},
     {"NegativeSmLimit", "sm_limit", [](Problem&, Options& o) { o.sm_limit = -1; }},
     {"UnknownPlan", "plan", [](Problem&, Options& o) { o.plan = "fastest"; }},
 };

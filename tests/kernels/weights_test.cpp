@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "matrix.h"
+#include "case.h"
 
 namespace hotgemm::test {
 namespace {
@@ -17,14 +17,20 @@ constexpr int64_t kRows = 3, kColumns = 139;
 struct Kind {
   const char* name;
   hotgemm_quantization how;
-  int bits, scales;
+  int bits, scales, block_scales = 0;
 };
 
 void PrintTo(const Kind& kind, std::ostream* out) { *out << kind.name; }
 
-constexpr Kind kKinds[] = {{"Int4", {HOTGEMM_INT4, 32, 0}, 4, 15},     {"Int4Rows", {HOTGEMM_INT4, 0, 0}, 4, 3},
-                           {"Ternary", {HOTGEMM_TERNARY, 0, 0}, 2, 3}, {"Int8", {HOTGEMM_INT8, 0, 0}, 8, 3},
-                           {"Fp8", {HOTGEMM_FP8, 0, 0}, 8, 3},         {"Fp8Block", {HOTGEMM_FP8_BLOCK, 0, 0}, 8, 2}};
+constexpr Kind kKinds[] = {{"Int4", {HOTGEMM_INT4, 32, 0}, 4, 15},
+                           {"Int4Rows", {HOTGEMM_INT4, 0, 0}, 4, 3},
+                           {"Ternary", {HOTGEMM_TERNARY, 0, 0}, 2, 3},
+                           {"Int8", {HOTGEMM_INT8, 0, 0}, 8, 3},
+                           {"Fp8", {HOTGEMM_FP8, 0, 0}, 8, 3},
+                           {"Fp8Block", {HOTGEMM_FP8_BLOCK, 0, 0}, 8, 2},
+                           {"Mxfp4", {HOTGEMM_MXFP4, 0, 0}, 4, 0, 15},
+                           {"Nvfp4", {HOTGEMM_NVFP4, 0, 0}, 4, 3, 27},
+                           {"Int8WeightOnly", {HOTGEMM_INT8_WEIGHT_ONLY, 64, 0}, 8, 9}};
 
 void fill(Buffer& buffer, int byte) {
   std::memset(buffer.host(), byte, buffer.size());
@@ -43,18 +49,21 @@ struct Weight {
       : codes(kRows * ((kColumns * kind.bits + 7) / 8)),
         scales(kind.scales * sizeof(float)),
         zero_points(kind.scales),
+        block_scales(kind.block_scales),
         order(kColumns * sizeof(int32_t)) {
     backend::begin({}, 0);
     matrix.upload(Access::kInput);
-    for (Buffer* buffer : {&codes, &scales, &zero_points, &order, &packed}) fill(*buffer, byte);
-    plain = {sizeof(Plain),
-             kRows,
-             kColumns,
-             kind.how,
-             reinterpret_cast<uint8_t*>(codes.device()),
-             reinterpret_cast<float*>(scales.device()),
-             kind.how.format == HOTGEMM_INT4 ? reinterpret_cast<uint8_t*>(zero_points.device()) : nullptr,
-             nullptr};
+    for (Buffer* buffer : {&codes, &scales, &zero_points, &block_scales, &order, &packed}) fill(*buffer, byte);
+    plain = {
+        sizeof(Plain),
+        kRows,
+        kColumns,
+        kind.how,
+        reinterpret_cast<uint8_t*>(codes.device()),
+        kind.scales != 0 ? reinterpret_cast<float*>(scales.device()) : nullptr,
+        Case{.quantization = kind.how}.has_zero_points() ? reinterpret_cast<uint8_t*>(zero_points.device()) : nullptr,
+        nullptr,
+        kind.block_scales != 0 ? reinterpret_cast<uint8_t*>(block_scales.device()) : nullptr};
   }
 
   static std::vector<float> values() {
@@ -64,7 +73,7 @@ struct Weight {
   }
 
   Matrix matrix{{1, kRows, kColumns}, HOTGEMM_BF16, {.transposed = true, .offset = 1, .step = 2}, values()};
-  Buffer codes, scales, zero_points, order, packed{4096};
+  Buffer codes, scales, zero_points, block_scales, order, packed{4096};
   Plain plain{};
 };
 
@@ -86,7 +95,7 @@ TEST_P(Weights, EveryByteIsWrittenAndNoOther) {
     EXPECT_EQ(hotgemm_pack(&w.plain, packed.device(), nullptr), HOTGEMM_OK) << hotgemm_last_error();
     EXPECT_EQ(backend::finish(), std::nullopt);
     EXPECT_EQ(w.zero_points.is_unchanged(), w.plain.zero_points == nullptr);
-    return std::vector{contents(w.codes), contents(w.scales), contents(packed)};
+    return std::vector{contents(w.codes), contents(w.scales), contents(w.block_scales), contents(packed)};
   };
   EXPECT_EQ(packed_over(0x00), packed_over(0xFF));
 }
@@ -119,6 +128,7 @@ TEST_F(Weights, AWrongPlainFormIsRefusedByEveryFunction) {
       {"scales must be aligned", [](Plain& p) { p.scales = reinterpret_cast<float*>(p.zero_points + 1); }},
       {"zero_points must not overlap codes", [](Plain& p) { p.zero_points = p.codes + 1; }},
       {"has no zero_points", [](Plain& p) { p.quantization = {HOTGEMM_INT8, 0, 0}; }},
+      {"has no block_scales", [](Plain& p) { p.block_scales = p.zero_points; }},
       {"order must be null", [](Plain& p) { p.order = reinterpret_cast<int32_t*>(p.scales); }},
       {"order", [](Plain& p) { p.quantization.reordered = 1; }},
   };

@@ -51,6 +51,12 @@ namespace hotgemm::ptx {
 
 using twin::flushed;
 
+uint32_t add_pair_saturated(uint32_t a, uint32_t b) {
+  const uint32_t sums = fma_pair<f16>(a, 0x3C003C00, b);
+  const auto clamp = [](uint32_t bits) { return bits > 0x7C00 ? 0 : std::min(bits, 0x3C00U); };  // NaN gives 0 too
+  return clamp(sums & 0xFFFF) | clamp(sums >> 16) << 16;
+}
+
 uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t bits) { return (value & mask) | bits; }
 
 uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {

@@ -29,6 +29,22 @@ HOTGEMM_DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
   return pair;
 }
 
+// a + b on pairs of fp16 values, clamped to between 0 and 1.
+HOTGEMM_DEVICE uint32_t add_pair_saturated(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  asm("add.rn.sat.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// A pair's low or high value, twice. An instruction on pairs reads its operand so at no cost.
+template <int kHalf>
+HOTGEMM_DEVICE uint32_t repeat_half(uint32_t pair) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[kHalf]));
+  return pair;
+}
+
 // Each of these is good to about two units in the last place, and flushes subnormal values to zero.
 HOTGEMM_DEVICE float fast_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));

@@ -16,9 +16,11 @@ struct HeaderScales {
   const Tile& tile;
 
   HOTGEMM_DEVICE void fetch() const {
-    const int token = 2 * ptx::thread_index();
-    if (kInUse && token < kTokens)
-      ptx::store_shared(header_scale(token), token_scales<F>(epilogue, tile, tile.token + token));
+    const int token = ptx::thread_index();
+    if (!kInUse || token >= kTokens) return;
+    const int row = row_of_x<F>(epilogue.source, lesser(tile.token + token, tile.token_end - 1));
+    ptx::store_shared(header_scale(token),
+                      ptx::load_global<float>(epilogue.token_scales + row * epilogue.token_scale_stride));
   }
 
   [[nodiscard]] HOTGEMM_DEVICE float2 operator()(int token) const {

@@ -162,7 +162,7 @@ class Sorter {
 
 // It has a thread for each expert, or more.
 template <bool kFromOffsets>
-__global__ void __launch_bounds__(kSortMaxThreads) sort(const __grid_constant__ SortParams p) {
+__global__ void __launch_bounds__(kSortMaxThreads, 1) sort(const __grid_constant__ SortParams p) {
   const Sorter sorter(p);
   ptx::wait_for_previous_grid();
   ptx::let_next_grid_start();

@@ -1,5 +1,5 @@
 // The producer of x in a grouped product. Hopper's TMA cannot gather rows, so a whole warp copies them with cp.async.
-// It copies only tokens that exist. What a stage holds beyond them goes into sums that are dropped.
+// What a stage holds beyond the tokens that exist goes into sums that are dropped.
 #pragma once
 
 #include "kernels/element.cuh"
@@ -17,13 +17,13 @@ struct SlabsOfX {
   }
 };
 
-// A warp that gathers kTokens of each tile's tokens, from `first` on. All of its lanes arrive at the stage's barrier.
-template <class F, class Layout, int kTokens>
+// One of kWarps warps that take turns at a tile's tokens. All of its lanes arrive at the stage's barrier.
+template <class F, class Layout, int kTokens, int kWarps = 1>
 class GatheringProducer {
  public:
   template <class Params>
-  HOTGEMM_DEVICE GatheringProducer(const Params& p, int first)
-      : mainloop_(p.mainloop), epilogue_(p.epilogue), x_(p.x), first_(first) {}
+  HOTGEMM_DEVICE explicit GatheringProducer(const Params& p, int warp = 0)
+      : mainloop_(p.mainloop), epilogue_(p.epilogue), x_(p.x), map_(p.maps.usual[kXOperand]), warp_(warp) {}
 
   template <class Scheduler>
   HOTGEMM_DEVICE void run(Ring ring, const Scheduler& scheduler) {
@@ -35,7 +35,7 @@ class GatheringProducer {
 #pragma unroll 1
       for (int step = steps.begin; step < steps.end; ++step) {
         ring.wait_until_empty();
-        copy_tokens(ring.stage() + mainloop_.operands[kXOperand].offset, step);
+        by_tma() ? load_box(ring, step) : copy_tokens(ring.stage(), step);
         if constexpr (F::format().has_blocks()) copy_scales(ring.stage(), step);
         ptx::copy_arrive(ring.full());
         ring.advance();
@@ -47,49 +47,65 @@ class GatheringProducer {
 
  private:
   static constexpr int kLanesPerToken = Layout::kRunBytes / 16, kTokensPerCopy = kWarpThreads / kLanesPerToken;
-  static constexpr int kRowsPerLane = ceil_div(kTokens, kWarpThreads);
+  static constexpr int kTurn = kWarps * kTokensPerCopy;  // tokens from one copy of a warp to its next
+  static constexpr int kCopies = kTokens / kTurn, kScaleCopies = ceil_div(kTokens, kWarps* kWarpThreads);
 
-  // Lane l keeps the rows of tokens l, l + 32 and so on.
-  HOTGEMM_DEVICE void find_rows(const Tile& tile) {
-    count_ = tile.token_end - tile.token - first_;
-#pragma unroll
-    for (int i = 0; i < kRowsPerLane; ++i) {
-      const int token = i * kWarpThreads + lane_index();
-      rows_[i] = token < count_ ? row_of_x<F>(epilogue_.source, tile.token + first_ + token) : 0;
-    }
+  [[nodiscard]] HOTGEMM_DEVICE bool by_tma() const { return kWarps > 1 && mainloop_.operands[kXOperand].boxes != 0; }
+  [[nodiscard]] HOTGEMM_DEVICE int first_token() const {
+    return warp_ * kTokensPerCopy + lane_index() / kLanesPerToken;
+  }
+  [[nodiscard]] HOTGEMM_DEVICE int scale_token(int i) const {
+    return (i * kWarps + warp_) * kWarpThreads + lane_index();
   }
 
-  HOTGEMM_DEVICE void copy_tokens(SharedAddress to, int step) const {
-    const int byte = lane_index() % kLanesPerToken * 16, lane_token = lane_index() / kLanesPerToken;
-    const uint8_t* from[Layout::kRuns];
-    int bytes[Layout::kRuns];
+  // A lone warp runs at its instructions' latency, so each lane keeps all its rows in registers. With a shuffle for
+  // each, a step's copies take three times as long as its wgmmas.
+  HOTGEMM_DEVICE void find_rows(const Tile& tile) {
+    count_ = lesser(tile.token_end - tile.token, kTokens);
+    const auto row_of = [&](int token) { return row_of_x(epilogue_.source, tile.token + lesser(token, count_ - 1)); };
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) rows_[i] = row_of(i * kTurn + first_token());
+#pragma unroll
+    for (int i = 0; i < kScaleCopies && F::format().has_blocks(); ++i) scale_rows_[i] = row_of(scale_token(i));
+  }
+
+  HOTGEMM_DEVICE void copy_tokens(SharedAddress stage, int step) const {
+    const int byte = lane_index() % kLanesPerToken * 16;
+    const SharedAddress to = stage + mainloop_.operands[kXOperand].offset;
 #pragma unroll
     for (int run = 0; run < Layout::kRuns; ++run) {
       const int start = (step * Layout::kRuns + run) * Layout::kRunBytes + byte;
-      bytes[run] = lesser(greater(static_cast<int>(x_.row_bytes) - start, 0), 16);
-      from[run] = x_.data + (bytes[run] > 0 ? start : 0);
-    }
+      const int bytes = lesser(greater(static_cast<int>(x_.row_bytes) - start, 0), 16);
+      const uint8_t* from = kept(x_.data + (bytes > 0 ? start : 0));
 #pragma unroll
-    for (int copy = 0; copy < kTokens / kTokensPerCopy; ++copy) {
-      const int base = copy * kTokensPerCopy, token = base + lane_token;
-      if (copy % 4 == 0 && base >= count_) break;
-      const auto row = static_cast<uint32_t>(ptx::shuffle_int(rows_[base / kWarpThreads], token % kWarpThreads));
-      const uint64_t offset = uint64_t{row} * static_cast<uint32_t>(x_.row_stride);
-#pragma unroll
-      for (int run = 0; run < Layout::kRuns; ++run) {
-        const SharedAddress place = to + first_ * Layout::kRunBytes + Layout::offset(token, run, byte);
-        if (token < count_) ptx::copy_async(place, from[run] + offset, bytes[run]);
+      for (int i = 0; i < kCopies; ++i) {
+        // The last token stands in for those that would share a branch with it. A narrow stage has no room for them.
+        if ((kTurn == 1 || i * kTurn % 16 == 0) && i * kTurn >= count_) break;
+        const int swizzled = i * kTurn % 8, whole = i * kTurn - swizzled;
+        const uint64_t offset = uint64_t{static_cast<uint32_t>(rows_[i])} * static_cast<uint32_t>(x_.row_stride);
+        ptx::copy_async(to + Layout::offset(swizzled + first_token(), run, byte) + whole * Layout::kRunBytes,
+                        from + offset, bytes);
       }
+    }
+  }
+
+  // Where the rows of x are in order already. The weight's producer expects these bytes with its own.
+  HOTGEMM_DEVICE void load_box(const Ring& ring, int step) const {
+    const TmaOperand& x = mainloop_.operands[kXOperand];
+    if (warp_ != 0 || lane_index() != 0) return;
+#pragma unroll
+    for (int run = 0; run < Layout::kRuns; ++run) {
+      ptx::tma_load(ring.stage() + x.offset + run * x.box_bytes, map_,
+                    {step * x.inner_step + run * x.box_distance, rows_[0], 0, 0}, ring.full(), Eviction::kNormal);
     }
   }
 
   HOTGEMM_DEVICE void copy_scales(SharedAddress stage, int step) const {
     const float* scales = mainloop_.scales.x + int64_t{step} * mainloop_.scales.x_pitch;
 #pragma unroll
-    for (int i = 0; i < kRowsPerLane; ++i) {
-      const int token = i * kWarpThreads + lane_index();
-      const SharedAddress to = stage + mainloop_.operands[kScaleOperand].offset + 4 * (first_ + token);
-      if (token < lesser(count_, kTokens)) ptx::copy_word_async(to, scales + rows_[i]);
+    for (int i = 0; i < kScaleCopies; ++i) {
+      const SharedAddress to = stage + mainloop_.operands[kScaleOperand].offset + 4 * scale_token(i);
+      if (scale_token(i) < count_) ptx::copy_word_async(to, scales + scale_rows_[i]);
     }
   }
 
@@ -106,9 +122,10 @@ class GatheringProducer {
   const MainloopParams& mainloop_;
   const EpilogueParams& epilogue_;
   const Operand& x_;
-  const int first_;
-  int count_ = 0;  // of the tile's tokens from `first_` on, which may be more than kTokens
-  int rows_[kRowsPerLane] = {};
+  const CUtensorMap& map_;
+  const int warp_;
+  int count_ = 0;  // of the tile's tokens
+  int rows_[kCopies] = {}, scale_rows_[kScaleCopies] = {};
 };
 
 // The arrivals that fill a stage, where `gathering_warps` bring x. They also bring its scales, if it has any.

@@ -21,6 +21,7 @@ class Mainloop {
 
   HOTGEMM_DEVICE Mainloop(const ConsumerContext& context, const MulticastGroup& group)
       : steps_(context),
+        x_is_gathered_(context.mainloop.operands[kXOperand].boxes == 0),
         releases_to_(kept(lane_index() < group.count ? group.first_rank + lane_index() * group.stride : -1)) {}
 
   // Sums every `stride`-th step of the range, from zero. Calls meanwhile(next step) once a step, with that step's
@@ -42,7 +43,7 @@ class Mainloop {
       do {
         step += stride;
         ring.wait_until_full();
-        if (kIsStacked<F> && Steps::kUsesWgmma) ptx::fence_async_proxy();  // x came by cp.async
+        if (kIsStacked<F> && Steps::kUsesWgmma && x_is_gathered_) ptx::fence_async_proxy();
         steps_.multiply(variant, ring.stage(), step);
         if constexpr (Steps::kLeavesWgmmasRunning) {
           ptx::wgmma_wait<1>();
@@ -78,7 +79,8 @@ class Mainloop {
   }
 
   Steps steps_;
-  const int releases_to_;  // the rank that this lane tells of an emptied stage, or -1
+  const bool x_is_gathered_;  // by cp.async, which writes through another proxy than wgmma reads
+  const int releases_to_;     // the rank that this lane tells of an emptied stage, or -1
 };
 
 }  // namespace hotgemm

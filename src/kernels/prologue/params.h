@@ -31,6 +31,17 @@ struct PrepareParams {
   int64_t expert_words;  // from one order to the next
 };
 
+constexpr int kCopyThreads = 256;
+
+// Each destination is null if kernels can read that part where it is.
+struct CopyQuantizedParams {
+  Matrix codes, scales;
+  uint8_t* to_codes;  // [token] of `row_bytes`
+  float* to_scales;   // [column][token]
+  int64_t row_bytes;
+  int tokens, k, scale_columns, scale_pitch;
+};
+
 constexpr int kRelayoutThreads = 256;
 constexpr int kRelayoutTile = 64;
 

@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(512 / narrow_registers(kTokens, kIsStacked<F>)
     if (producer != kXOperand) {
       if (ptx::elect_one()) produce_weight<F, kStep.weight_slabs>(producer, p, block.ring, scheduler);
     } else if constexpr (kIsStacked<F>) {
-      GatheringProducer<F, NarrowX, kTokens>(p, 0).run(block.ring, scheduler);
+      GatheringProducer<F, NarrowX, kTokens>(p).run(block.ring, scheduler);
     } else if (!fused) {
       copy_narrow_x<kTokens>(p, block.ring, scheduler.first(), scheduler.steps());
     }

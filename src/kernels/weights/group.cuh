@@ -14,6 +14,21 @@ HOTGEMM_DEVICE int clamped(int value, int least, int most) { return lesser(great
 
 class WeightGroup {
  public:
+  // The weights of a row that share a scale of one byte. They are one lane's alone.
+  struct Block {
+    const QuantizeParams& p;
+    int row, begin, end;
+    int64_t index;
+    float largest_magnitude;  // of the finite ones
+    bool is_finite;
+
+    template <class Encode>
+    HOTGEMM_DEVICE void write(Encode encode, uint32_t scale) const {
+      for (int k = begin; k < end; k += 2) write_byte<4>(p, row, k, end, encode);
+      ptx::store_global(p.weight.block_scales + index, static_cast<uint8_t>(scale));
+    }
+  };
+
   HOTGEMM_DEVICE WeightGroup(const QuantizeParams& p, int64_t index) : p_(p), index_(index) {
     const int64_t row = index / p.plain.scale_columns * p.plain.group_rows;
     const int64_t column = index % p.plain.scale_columns * p.plain.group_columns;
@@ -49,12 +64,24 @@ class WeightGroup {
     constexpr int kPerByte = 8 / kBits;
     for (int row = begin_.x; row < end_.x; ++row) {
       for (int k = begin_.y + lane_index() * kPerByte; k < end_.y; k += kWarpThreads * kPerByte) {
-        uint32_t codes = 0;
-        for (int i = 0; i < kPerByte && k + i < end_.y; ++i) {
-          codes |= (encode(load_element(p_.from, 0, row, k + i)) & ((1U << kBits) - 1)) << i * kBits;
-        }
-        ptx::store_global(p_.weight.codes + row * p_.plain.row_bytes + k / kPerByte, static_cast<uint8_t>(codes));
+        write_byte<kBits>(p_, row, k, end_.y, encode);
       }
+    }
+  }
+
+  template <class Function>
+  HOTGEMM_DEVICE void for_each_block(int size, Function f) const {
+    const int row = begin_.x;
+    for (int64_t column = lane_index(); column < p_.plain.block_scale_columns; column += kWarpThreads) {
+      const auto first = static_cast<int>(column * size);
+      Block block{p_, row, first, first + lesser(size, end_.y - first), row * p_.plain.block_scale_columns + column,
+                  0,  true};
+      for (int k = block.begin; k < block.end; ++k) {
+        const float weight = load_element(p_.from, 0, row, k);
+        block.is_finite = block.is_finite && is_finite(weight);
+        if (is_finite(weight)) block.largest_magnitude = greater(block.largest_magnitude, fabsf(weight));
+      }
+      f(block);
     }
   }
 
@@ -66,6 +93,17 @@ class WeightGroup {
   }
 
  private:
+  // The byte that starts with the code of column k.
+  template <int kBits, class Encode>
+  static HOTGEMM_DEVICE void write_byte(const QuantizeParams& p, int row, int k, int end, Encode encode) {
+    constexpr int kPerByte = 8 / kBits;
+    uint32_t codes = 0;
+    for (int i = 0; i < kPerByte && k + i < end; ++i) {
+      codes |= (encode(load_element(p.from, 0, row, k + i)) & ((1U << kBits) - 1)) << i * kBits;
+    }
+    ptx::store_global(p.weight.codes + row * p.plain.row_bytes + k / kPerByte, static_cast<uint8_t>(codes));
+  }
+
   template <class Term, class Combine>
   [[nodiscard]] HOTGEMM_DEVICE float reduce(Term term, Combine combine) const {
     float result = 0;

@@ -7,7 +7,7 @@
 namespace hotgemm {
 
 template <class F>
-__global__ void __launch_bounds__(kWeightThreads) quantize(const __grid_constant__ QuantizeParams p) {
+__global__ void __launch_bounds__(kWeightThreads, 1) quantize(const __grid_constant__ QuantizeParams p) {
   constexpr int kWarps = kWeightThreads / kWarpThreads;
   const int64_t all_warps = int64_t{ptx::grid_blocks()} * kWarps;
   const int64_t groups = p.plain.scales(), all_groups = matrices_of(p.weight) * groups;

@@ -1,4 +1,5 @@
 #include "formats/dense.h"
+#include "kernels/prologue/copy_quantized.cuh"
 #include "kernels/prologue/prepare.cuh"
 #include "kernels/prologue/relayout.cuh"
 #include "launch/kernels.h"
@@ -20,6 +21,8 @@ driver::Kernel relayout_kernel(const Format& format) {
   if (format.x == XType::kTf32) return &relayout<Tf32>;
   return &relayout<F16>;
 }
+
+driver::Kernel copy_quantized_kernel() { return &copy_quantized<uint8_t>; }
 
 driver::Kernel prepare_kernel(XQuantization to, int dtype) {
   if (to == XQuantization::kInt8) return prepare_kernel_to<XQuantization::kInt8>(dtype);

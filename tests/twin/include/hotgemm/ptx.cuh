@@ -73,6 +73,11 @@ template <class T>
 uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
   return twin::fma_pair(twin::TypeOf<T>::value, a, b, c);
 }
+uint32_t add_pair_saturated(uint32_t a, uint32_t b);
+template <int kHalf>
+uint32_t repeat_half(uint32_t pair) {
+  return (pair >> 16 * kHalf & 0xFFFF) * 0x10001;
+}
 
 // barrier.cuh
 void barrier_init(SharedAddress barrier, int arrivals);
