@@ -1,10 +1,11 @@
-// Reads lines of "CARD" CODE FORMAT M N K LAYOUT EPILOGUE PLAN, where CODE is a hotgemm_format and the next six are a
-// Case of cases.py. For each it prints the estimate of the staging kernels, that of the product, and the features, or
-// else "refused: " and the reason.
+// Reads lines of "CARD" CODE FIELDS PLAN, where CODE is a hotgemm_format, and FIELDS are a Case of cases.py or, with
+// the argument --experts, a Layer of layers.py. For each product it prints the estimate of the staging kernels, that of
+// the product, and the features. For a plan that cannot run it prints "refused: " and the reason.
 #include <iomanip>
 #include <iostream>
 #include <sstream>
 
+#include "experts/layer.h"
 #include "formats/packed_layout.h"
 #include "plan/cost.h"
 #include "plan/error.h"
@@ -38,25 +39,53 @@ Shape read_shape(std::istream& words) {
   return shape;
 }
 
-void print_features(const Device& device, const Shape& shape, const std::string& text) {
+Plan plan_of(const std::string& text, const Shape& shape, const Device& device) {
   const Plan plan = complete(choice_from_text(text), shape, device);
   if (plan.flaw != nullptr) throw std::runtime_error(plan.flaw);
+  return plan;
+}
+
+template <class FeaturesOf>
+void print(const Plan& plan, const Shape& shape, const Device& device, FeaturesOf features_of) {
   const Estimate e = estimate(plan, shape, device);
-  std::cout << e.staging << ' ' << e.product();
-  for (const float feature : features_of(plan, shape, e)) std::cout << ' ' << feature;
+  std::cout << e.staging << ' ' << e.product() << ' ';
+  for (const float feature : features_of(plan, shape, e)) std::cout << feature << ' ';
+}
+
+void print_product(std::istream& words, const Device& device) {
+  const Shape shape = read_shape(words);
+  std::string text;
+  std::getline(words >> std::ws, text);
+  print(plan_of(text, shape, device), shape, device, features_of);
+}
+
+void print_layer(std::istream& words, const Device& device) {
+  hotgemm_experts_problem layer = HOTGEMM_EXPERTS_PROBLEM_INIT;
+  hotgemm_quantization& how = layer.gate_up_quantization;
+  std::string name, first, second;
+  words >> how.format >> name >> layer.tokens >> layer.experts >> layer.top_k >> layer.hidden >> layer.intermediate;
+  std::getline(std::getline(words >> std::ws, first, ';'), second);
+  how.group_size = find_format(how.format)->takes_group_size() ? 128 : 0;
+  layer.down_quantization = how;
+  layer.x = {nullptr, HOTGEMM_BF16, 0, layer.hidden, 1};
+  layer.gate_up = {nullptr, HOTGEMM_BF16, 2 * layer.intermediate * layer.hidden, layer.hidden, 1};
+  layer.down = {nullptr, HOTGEMM_BF16, layer.hidden * layer.intermediate, layer.intermediate, 1};
+  const Shape gate_up = gate_up_of(layer, {}).shape, down = down_of(layer, {}).shape;
+  const Plan gate_up_plan = plan_of(first, gate_up, device), down_plan = plan_of(second, down, device);
+  print(gate_up_plan, gate_up, device, grouped_features_of);
+  print(down_plan, down, device, grouped_features_of);
 }
 
 }  // namespace
 }  // namespace hotgemm
 
-int main() {
-  for (std::string card, text; std::cin >> std::quoted(card); std::cout << '\n') {
+int main(int argc, char** argv) {
+  const bool experts = argc > 1 && std::string_view(argv[1]) == "--experts";
+  for (std::string card, line; std::cin >> std::quoted(card); std::cout << '\n') {
     try {
-      std::getline(std::cin, text);
-      std::istringstream words(text);
-      const hotgemm::Shape shape = hotgemm::read_shape(words);
-      std::getline(words >> std::ws, text);
-      hotgemm::print_features(hotgemm::card_named(card), shape, text);
+      std::getline(std::cin, line);
+      std::istringstream words(line);
+      (experts ? hotgemm::print_layer : hotgemm::print_product)(words, hotgemm::card_named(card));
     } catch (const std::exception& error) {
       std::cout << "refused: " << error.what();
     }

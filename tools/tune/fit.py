@@ -1,4 +1,4 @@
-"""Fits the cost model's correction to sweeps, and writes it to src/plan/fitted.inc."""
+"""Fits the cost model's correction to sweeps of products or of layers of experts, and writes it to src/plan."""
 
 import subprocess
 import zlib
@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 
 import torch
 import typer
+from layers import Layer
 from records import Product, read_products, report_refusals
 from torch import Tensor, nn
 
@@ -17,7 +18,10 @@ MOST_PLANS = 64  # of one product; its slowest beyond these are left out
 
 
 class Data(NamedTuple):
-    """A row for each product and a column for each of its plans. Spare columns are not `timed`."""
+    """A row for each product and a column for each of its plans. Spare columns are not `timed`.
+
+    `staging`, `product` and `features` have a further dimension, for the two products of a layer of experts.
+    """
 
     sweep: Tensor
     held_back: Tensor
@@ -36,7 +40,7 @@ class Data(NamedTuple):
 
 
 class Correction(nn.Module):
-    """The same network as in src/plan/cost.cpp."""
+    """The same network as in src/plan/correction.h."""
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -50,7 +54,7 @@ class Correction(nn.Module):
         for layer in self.layers.values():
             values = layer(values)
             values = values * (1 + values * values).rsqrt()
-        return (data.staging + data.product * (0.8 * values[..., 0]).exp()).log()
+        return (data.staging + data.product * (0.8 * values[..., 0]).exp()).sum(-1).log()
 
     def as_cpp(self) -> str:
         def braced(values: Tensor) -> str:
@@ -74,33 +78,40 @@ def build_features(build: Path) -> Path:
 
 def ask_planner(products: list[Product], program: Path) -> Iterator[list[float] | None]:
     """For each plan of each product, its estimates and features, or None if the planner refuses it."""
+    experts = isinstance(products[0].case, Layer)
     questions = "".join(
-        f'"{card}" {case.quantization.format} {" ".join(map(str, case))} {plan}\n'
+        f'"{card}" {case.code if experts else case.quantization.format} {" ".join(map(str, case))} {plan}\n'
         for _, card, case, plans in products
         for plan in plans
     )
-    answers = subprocess.run([program], input=questions, capture_output=True, text=True, check=True).stdout.splitlines()
+    command = [program, "--experts"] if experts else [program]
+    answers = subprocess.run(command, input=questions, capture_output=True, text=True, check=True).stdout.splitlines()
     report_refusals([line.removeprefix(REFUSED) for line in answers if line.startswith(REFUSED)], products)
     return (None if line.startswith(REFUSED) else [float(word) for word in line.split()] for line in answers)
 
 
 def load(sweeps: list[Path], program: Path) -> Data:
     products = list(read_products(sweeps))
+    experts = isinstance(products[0].case, Layer)
+    if any(isinstance(product.case, Layer) != experts for product in products):
+        raise SystemExit("products and layers of experts have a fit each, so give sweeps of one kind")
     answers = ask_planner(products, program)
     tables, origins, held_back = [], [], []
     for sweep, _, case, plans in products:
         runnable = [[time, *answer] for time in plans.values() if (answer := next(answers))]
         if len(runnable) > 1:
-            tables.append(torch.tensor(sorted(runnable)[:MOST_PLANS]))
+            tables.append(torch.tensor(sorted(runnable)[: MOST_PLANS * (2 if experts else 1)]))
             origins.append(sweep)
             # Whole layers are held back, at every M, since it is other models that the planner must get right.
-            held_back.append(zlib.crc32(f"{case.n}x{case.k}".encode()) % 5 == 0)
+            sizes = case[2:] if experts else (case.n, case.k)
+            held_back.append(zlib.crc32("x".join(map(str, sizes)).encode()) % 5 == 0)
     print(f"{len(products) - len(tables)} of {len(products)} products have fewer than two plans, and are left out")
     if not tables:
         raise SystemExit("there is nothing to fit")
     table = nn.utils.rnn.pad_sequence(tables, batch_first=True, padding_value=1)
     timed = torch.arange(table.shape[1]) < torch.tensor([len(rows) for rows in tables])[:, None]
-    columns = table[..., 1], table[..., 2], table[..., 3:], table[..., 0].log()
+    parts = table[..., 1:].unflatten(-1, (2 if experts else 1, -1))
+    columns = parts[..., 0], parts[..., 1], parts[..., 2:], table[..., 0].log()
     return Data(torch.tensor(origins), torch.tensor(held_back), timed, *columns)
 
 
@@ -150,7 +161,7 @@ def main(
     build: Annotated[Path, typer.Option(help="A CMake build of this tree, with the tests.")] = ROOT / "build/python",
 ) -> None:
     data = load(sweeps, build_features(build))
-    report("the estimate alone", data, (data.staging + data.product).log())
+    report("the estimate alone", data, (data.staging + data.product).sum(-1).log())
     trial = train(data.where(~data.held_back), steps)
     for sweep, path in enumerate(sweeps):
         if (chosen := data.held_back & (data.sweep == sweep)).any():
@@ -158,7 +169,8 @@ def main(
             report(f"{path.name}, layers held back from the fit", held_back, trial(held_back))
     model = train(data, steps)
     report("all layers, fitted on all", data, model(data))
-    (ROOT / "src/plan/fitted.inc").write_text(model.as_cpp())
+    name = "fitted_grouped.inc" if data.product.shape[-1] == 2 else "fitted.inc"
+    (ROOT / "src/plan" / name).write_text(model.as_cpp())
 
 
 if __name__ == "__main__":

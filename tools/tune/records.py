@@ -1,4 +1,4 @@
-"""Reads what `sweep.py` wrote."""
+"""Reads what `sweep.py` and `sweep_experts.py` wrote."""
 
 import json
 import lzma
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cases import Case
+from layers import Layer
 
 
 class Product(NamedTuple):
@@ -16,7 +17,7 @@ class Product(NamedTuple):
 
     sweep: int
     card: str
-    case: Case
+    case: Case | Layer
     microseconds: dict[str, float]
 
 
@@ -26,6 +27,9 @@ def read_products(sweeps: list[Path]) -> Iterator[Product]:
         with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as lines:
             for result in map(json.loads, filter(str.strip, lines)):
                 for times in result["groups"]:
+                    if "layer" in result:
+                        yield Product(sweep, result["card"], Layer.parse(result["layer"]), times)
+                        continue
                     ours = {plan: pair for plan, pair in times.items() if not plan.startswith(("torch", "portable"))}
                     means = {plan: (cold * chain) ** 0.5 for plan, (cold, chain) in ours.items()}
                     if means:
