@@ -1,4 +1,4 @@
-"""`linear` with an x that is quantized already: 8-bit codes, and `x_scales`."""
+"""Products with an x that is quantized already: `linear` with `x_scales`, and `compat`'s 8-bit operands."""
 
 from __future__ import annotations
 
@@ -9,13 +9,17 @@ from torch import Tensor
 
 from . import _activations, _options, _routing
 from ._ops import binding, checks, nested, results, unfused
+from ._quantized import packing
 from ._quantized.fields import ceil_div
 from ._quantized.formats import FORMATS, QuantizedX
+from ._quantized.plain import Header, Plain
 
 if TYPE_CHECKING:
     from ._linear import Weight
 
-CODE_DTYPES = (torch.int8, torch.float8_e4m3fn)
+_FORMAT_OF_CODES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
+CODE_DTYPES = tuple(_FORMAT_OF_CODES)
+_INT32_TERMS = 2**17  # this many products of -128 and -128 overflow
 
 
 def linear(
@@ -47,6 +51,29 @@ def linear(
 
     checks.optional_tensors(bias=bias, residual=residual)
     return results.deliver(unfused.linear(product, x, None, activation, residual).to(dtype), out)
+
+
+def has_matmul(a: Tensor, b: Tensor, out: Tensor) -> bool:
+    """Whether `matmul` takes these matrices. Packing has neither a gradient nor a size that a compiler can know."""
+    return (
+        a.dtype is b.dtype
+        and a.dtype in CODE_DTYPES
+        and _routing.is_on_gpu(a)
+        and a.device == b.device
+        and not torch.compiler.is_compiling()
+        and not _routing.needs_gradient(a, b, out)
+        and 0 < len(b) < _INT32_TERMS
+        and out.numel() > 0
+    )
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor, alpha: float) -> None:
+    """`out = alpha * a @ b`. It packs b for this call alone, since making a `QuantizedWeight` waits for the GPU."""
+    header = Header(_FORMAT_OF_CODES[b.dtype], *b.T.shape)
+    ones = torch.ones(header.n, 1, dtype=torch.float32, device=b.device)
+    packed = packing.pack(Plain(header, codes=b.T.view(torch.uint8).contiguous(), scales=ones))
+    others = rest(None, None, None, ones[0] if alpha == 1 else ones[0] * alpha)
+    binding.packed_linear(out, a, packed, *header.for_operators, flags(out.dtype, False), *others)
 
 
 def result_dtype(

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from . import _linear, _matmul, _routing
+from . import _linear, _matmul, _quantized_x, _routing
 
 __all__ = ["gemm_lowbit", "gemm_lowbit_cuda", "matmul", "run"]
 
@@ -59,6 +59,9 @@ def _write_product(a: Tensor, b: Tensor, c: Tensor, alpha: float = 1.0) -> None:
         raise RuntimeError(f"hotgemm: c must have shape [M, N] = {[len(a), b.shape[1]]}, but has {list(c.shape)}")
     if c.device != a.device:
         raise RuntimeError(f"hotgemm: c must be on {a.device} like a, but is on {c.device}")
+    if _quantized_x.has_matmul(a, b, c):
+        _quantized_x.matmul(a, b, c, alpha)
+        return
     a, b = (operand.half() if operand.element_size() == 1 else operand for operand in (a, b))  # int8, fp8
     if a.dtype is torch.float16:
         _matmul.matmul(a, b, out=c, alpha=alpha)

@@ -32,6 +32,7 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.names.append(operator.name())
-        if operator.namespace == "hotgemm":
-            self.flags.append(args[[argument.name for argument in operator._schema.arguments].index("flags")])
+        names = [argument.name for argument in operator._schema.arguments]
+        if operator.namespace == "hotgemm" and "flags" in names:
+            self.flags.append(args[names.index("flags")])
         return operator(*args, **(kwargs or {}))

@@ -81,6 +81,11 @@ def linear(out: Tensor | None, x: Tensor, weight: Weight, flags: int, rest: tupl
     return _call(_QUANTIZED_LINEAR, out, (x, _packed("weight", weight, x), *weight._for_operators, flags, *rest))
 
 
+def packed_linear(out: Tensor | None, *arguments: Any) -> Tensor:
+    """For packed bytes that no `QuantizedWeight` holds."""
+    return _call(_QUANTIZED_LINEAR, out, arguments)
+
+
 def matmul(out: Tensor | None, a: Tensor, b: Tensor, flags: int, alpha: float, beta: float) -> Tensor:
     return _call(_MATMUL, out, (a, b, flags, alpha) if out is None else (a, b, flags, alpha, beta))
 
