@@ -29,11 +29,6 @@ USUAL, MIXTRAL = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 HIDDEN, INNER = 64, 128
 
 
-@pytest.fixture
-def device():
-    return "cpu"
-
-
 @dataclass
 class Layer:
     """A checkpoint of one layer of experts, and the stacks that it means."""

@@ -22,7 +22,6 @@ pytestmark = pytest.mark.filterwarnings("error:hotgemm")
 
 RAMP = [-3.5, -3, -2.5, -2, -1.5, -1, -0.5, 3.5]
 MXFP4, NVFP4 = [0.125, 0.25, 1.5, -1.5], [0.375, 0.75, 4.5, -4.5]
-on_the_cpu = pytest.mark.parametrize("device", ["cpu"])
 
 
 class TestWorkedExamples:
@@ -72,13 +71,11 @@ class TestWorkedExamples:
         matrix = sample.changed(weight_scale_inv=sample.parts["weight_scale_inv"].to(dtype)).matrix(tmp_path, device)
         assert [matrix[5, 200], matrix[130, 5], matrix[127, 127], matrix[128, 128]] == [0.75, 6, 1.5, 12]
 
-    @on_the_cpu
     def test_8_bit_weights_alone(self, tmp_path, device):
         v2 = checkpoints.gptq8().changed({"format": "gptq_v2"}, qzeros=filled(0x80808080, 2, 2))
         for sample in (checkpoints.gptq8(), v2, checkpoints.w8a16()):
             assert sample.matrix(tmp_path, device)[0, :4].tolist() == [-64, 0, 1.5, 63.5]
 
-    @on_the_cpu
     def test_int8_without_activations_leaves_x_as_it_is(self, tmp_path, device):
         modelopt = Sample({"quant_method": "modelopt", "quant_algo": "W8A16"}, checkpoints.w8a8().parts)
         x = torch.tensor([2.5, -5, 7.5], device=device).half()
@@ -91,14 +88,12 @@ class TestWorkedExamples:
             with pytest.warns(UserWarning, match="keeps them in 16 bits"):
                 assert sample.matrix(tmp_path, device)[0, :8].tolist() == RAMP
 
-    @on_the_cpu
     def test_mxfp4(self, tmp_path, device):
         for sample in (checkpoints.compressed_mxfp4(), checkpoints.modelopt_mxfp4()):
             assert sample.matrix(tmp_path, device).tolist() == [MXFP4 * 8]
         with pytest.warns(UserWarning, match="keeps them in 16 bits"):
             assert checkpoints.deepseek_fp4().matrix(tmp_path, device).tolist() == [MXFP4 * 8]
 
-    @on_the_cpu
     def test_nvfp4(self, tmp_path, device):
         for sample in (checkpoints.compressed_nvfp4(), checkpoints.modelopt_nvfp4()):
             assert sample.matrix(tmp_path, device).tolist() == [NVFP4 * 8]
@@ -125,7 +120,9 @@ class TestWorkedExamples:
 
 
 @pytest.mark.parametrize("size", [32, 96, 128, 256, -1])
-@pytest.mark.parametrize("method", ["gptq", "gptq scattered", "awq", "w4a16", "w4a16 scattered"])
+@pytest.mark.parametrize(
+    "method", ["gptq", "gptq scattered", "awq", "w4a16", "w4a16 scattered", "gptq8 scattered", "w8a16"]
+)
 def test_a_random_integer_layer_multiplies_exactly(tmp_path, device, method, size):
     n, k, bits = 24, 328, 8 if "8" in method else 4
     groups = torch.arange(k) // (k if size == -1 else size)

@@ -1,18 +1,13 @@
-"""How `quantize` rounds to FP4, against the definitions."""
+"""FP4 weights: how `quantize` rounds to them and how a product reads them, against the definitions."""
 
 import pytest
 import torch
 from random_layers import E2M1
-from support import assert_same
+from support import assert_same, error
 
 import hotgemm
 
 both_formats = pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
-
-
-@pytest.fixture
-def device():
-    return "cpu"
 
 
 def block_scales(weight):
@@ -75,3 +70,42 @@ def test_a_nan_scale_in_a_state_dict_is_refused(name, byte):
     state["block_scales"][1, 1] = byte
     with pytest.raises(ValueError, match="block_scales holds a NaN"):
         hotgemm.QuantizedWeight(state)
+
+
+@both_formats
+@pytest.mark.parametrize("size", [2.0**-30, 2.0**20])
+@pytest.mark.parametrize("m", [1, 70])
+def test_weights_beyond_the_range_of_an_fp16_x(device, name, size, m):
+    weight = hotgemm.quantize(torch.randn(40, 256, device=device) * size, name)
+    x = torch.randn(m, 256, device=device).half()
+    found = hotgemm.linear(x, weight, out_dtype=torch.float32)
+    assert error(found, x.double() @ weight.dequantize(torch.float64).T) < 1e-5
+
+
+@pytest.mark.parametrize(("name", "scales"), [("mxfp4", range(255)), ("nvfp4", range(0x7F))])
+def test_a_product_reads_every_code_under_every_scale_exactly(device, name, scales):
+    state = hotgemm.quantize(torch.ones(len(scales), 16, device=device), name).state_dict()
+    state["codes"][:] = torch.arange(0, 16, 2) * 17 + 16
+    state["block_scales"][:, 0] = torch.tensor(scales)
+    weight = hotgemm.QuantizedWeight(
+        state | ({"scales": torch.ones_like(state["scales"])} if "scales" in state else {})
+    )
+    exact = weight.dequantize(torch.float64).T
+    fits = exact.abs().amax(0) < 2.0**127
+    for dtype in (torch.float16, torch.bfloat16):
+        found = hotgemm.linear(torch.eye(16, device=device, dtype=dtype), weight, out_dtype=torch.float32)
+        assert_same(found[:, fits].double(), exact[:, fits])
+
+
+@both_formats
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_gradients_through_weights_beyond_the_range_of_fp16(device, name, is_grouped):
+    stack = hotgemm.quantize(torch.randn(1, 40, 64, device=device) * 2.0**17, name)
+    x, gradient = ((torch.randn(3, size, device=device) * 2.0**-10).half() for size in (64, 40))
+    offsets, exact = torch.tensor([3], device=device), stack.dequantize(torch.float64)[0]
+    x.requires_grad_()
+    y = hotgemm.grouped_linear(x, stack, offsets) if is_grouped else hotgemm.linear(x, stack[0])
+    y.backward(gradient)
+    assert y.dtype is torch.float16
+    assert error(y, x.double() @ exact.T) < 1e-3
+    assert error(x.grad, gradient.double() @ exact) < 1e-3

@@ -20,6 +20,9 @@ FORMATS = {
     "int8": (0.01, 8.02),
     "fp8": (0.03, 8.02),
     "fp8_block": (0.03, 8.02),
+    "mxfp4": (0.12, 4.27),
+    "nvfp4": (0.1, 4.52),
+    "int8_weight_only": (0.007, 8.26),
 }
 every_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -59,9 +62,10 @@ def test_the_kernel_and_pytorch_round_alike(kernels, name, dtype):
 
 
 @pytest.mark.parametrize("group_size", [32, 64, 128, None])
-def test_int4_is_within_half_a_step_of_a_16_bit_scale(device, dtype, group_size):
+@pytest.mark.parametrize("name", ["int4", "int8_weight_only"])
+def test_groups_are_within_half_a_step_of_a_16_bit_scale(device, dtype, name, group_size):
     matrix = (torch.randn(5, 301, device=device) + torch.arange(-2, 3, device=device)[:, None] * 3).to(dtype)
-    weight = hotgemm.quantize(matrix, "int4", group_size=group_size)
+    weight = hotgemm.quantize(matrix, name, group_size=group_size)
     scales = weight.state_dict()["scales"]
     assert weight.group_size == group_size
     assert_same(scales.to(torch.float16 if dtype is torch.float16 else torch.bfloat16).float(), scales)
@@ -69,7 +73,7 @@ def test_int4_is_within_half_a_step_of_a_16_bit_scale(device, dtype, group_size)
     assert ((weight.dequantize(torch.float32) - matrix).abs() <= 0.5001 * steps).all()
 
 
-@every_format
+@pytest.mark.parametrize("name", [each for each in FORMATS if each != "mxfp4"])  # whose nearest value is 65536
 def test_the_largest_fp16_weights_stay_finite(device, name):
     matrix = torch.full((40, 8), 65504.0, device=device, dtype=torch.float16)
     matrix[:, 0] *= -torch.linspace(0, 1, 40, device=device)
@@ -103,6 +107,7 @@ def test_ternary_weights_are_kept_as_they_are(device):
         ([1, 3, 1, 2, 0, 3], {"codes": [0x80, 0x7F]}, [-64, 63.5]),
         ([1, 4, 1, 2, 0, 3], {"codes": [0x38, 0xC4]}, [0.5, -1.5]),
         ([1, 5, 1, 2, 0, 3], {"codes": [0x7E, 0x01]}, [224, 2**-10]),
+        ([1, 8, 1, 2, 0, 3], {"codes": [0x00, 0xFF], "zero_points": [200]}, [-100, 27.5]),
     ],
 )
 def test_version_1_of_the_plain_form_is_read_and_written_as_documented(device, header, arrays, expected):
@@ -145,10 +150,11 @@ def test_safetensors_takes_the_state_dict(device, name):
     assert_same_weight(hotgemm.QuantizedWeight(safetensors.load(safetensors.save(weight.state_dict()))), weight)
 
 
-def test_an_int4_scale_keeps_the_same_bits_on_every_device(device):
-    state = hotgemm.quantize(torch.ones(1, 8, device=device), "int4").state_dict()
-    state["scales"].fill_(1 + 2**-18 + 2**-19)
-    assert hotgemm.QuantizedWeight(state).state_dict()["scales"].item() == 1 + 2**-18
+@pytest.mark.parametrize(("name", "last_place"), [("int4", 2**-18), ("int8_weight_only", 2**-15)])
+def test_a_scale_beside_a_zero_point_keeps_the_same_bits_on_every_device(device, name, last_place):
+    state = hotgemm.quantize(torch.ones(1, 8, device=device), name).state_dict()
+    state["scales"].fill_(1 + 1.5 * last_place)
+    assert hotgemm.QuantizedWeight(state).state_dict()["scales"].item() == 1 + last_place
 
 
 def test_to_takes_a_device_or_a_dtype(device):

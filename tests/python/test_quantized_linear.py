@@ -9,6 +9,7 @@ import hotgemm
 
 # Against the product with the dequantized weight, as docs/quantization.md gives them for bf16.
 ERRORS = {"int4": 0.004, "ternary": 0.012, "int8": 0.012, "fp8": 0.035, "fp8_block": 0.035}
+ERRORS |= dict.fromkeys(["mxfp4", "nvfp4", "int8_weight_only"], 0.004)
 every_format = pytest.mark.parametrize("name", ERRORS)
 both_dtypes = pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 
@@ -29,8 +30,9 @@ def test_products_with_a_bias_on_awkward_sizes(device, name, half, m):
 
 
 @pytest.mark.parametrize("group_size", [32, 64, 128, None])
-def test_int4_with_an_order_is_exact(device, group_size):
-    state = hotgemm.quantize(torch.randn(24, 300, device=device), "int4", group_size=group_size).state_dict()
+@pytest.mark.parametrize("name", ["int4", "int8_weight_only"])
+def test_groups_with_an_order_are_exact(device, name, group_size):
+    state = hotgemm.quantize(torch.randn(24, 300, device=device), name, group_size=group_size).state_dict()
     scales = 2.0 ** torch.randint_like(state["scales"], -2, 1)
     weight = hotgemm.QuantizedWeight(state | {"scales": scales, "order": torch.randperm(300).int()})
     x = whole(5, 300, device=device)

@@ -15,11 +15,6 @@ from hotgemm._quantized.weight import as_stack, concatenate, stack
 every_format = pytest.mark.parametrize("name", get_args(Format))
 
 
-@pytest.fixture
-def device():
-    return "cpu"
-
-
 def matrices(device, count=3, n=131, k=70):
     """Of sizes far apart, with K on the middle axis."""
     return (torch.randn(count, k, n, device=device) * 4 ** torch.arange(count, device=device).view(-1, 1, 1)).half().mT
