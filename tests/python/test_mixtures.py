@@ -9,12 +9,14 @@ import safetensors.torch
 import torch
 from support import assert_same, error
 from test_architectures import assert_round_trips, export
+from test_generate import Graphs
 from test_pretrained import awq, edit_config, fp8, gptq
 from tiny_models import MIXTURES, accelerated, chain, chain_of, dequantized, logits, prompt, tiny, transformers
 from torch import nn
 
 import hotgemm
 from hotgemm._models import mixture
+from hotgemm._quantized.formats import FORMATS
 
 ROUNDING = 0.04
 FUSED = "n r n route Enr n"
@@ -73,6 +75,18 @@ def spy(function, seen):
         return seen[-1][1]
 
     return call
+
+
+@pytest.mark.filterwarnings("ignore:hotgemm. quantize=.ternary")
+@pytest.mark.parametrize("quantize", FORMATS)
+def test_routed_and_shared_experts_in_each_format(quantize, hopper):
+    sizes = {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    model, plain = pair(hopper, quantize, "qwen2_moe", **sizes)
+    assert model.model.layers[0].mlp.experts.down_proj.format == quantize
+    with chain() as (words, _):
+        found = logits(model)
+    assert " ".join(words) == "n r n route Enr n route Enr n"
+    assert error(found, logits(plain).double()) < (ROUNDING if FORMATS[quantize].x is None else 0.2)
 
 
 def test_sixteen_bit_experts_stay_where_and_as_they_are(hopper):
@@ -222,12 +236,13 @@ def test_lora_on_the_stacks_keeps_its_effect(order, hopper):
     assert_close(model, plain)
 
 
-@dense_and_quantized
-def test_compiled_in_one_graph(quantize, hopper):
+@pytest.mark.parametrize(("family", "quantize"), [("gpt_oss", None), ("gpt_oss", "int4"), ("qwen2_moe", "int4")])
+def test_compiled_in_one_graph_with_the_same_calls(family, quantize, hopper):
     torch.compiler.reset()
-    model, _ = pair(hopper, quantize, "gpt_oss")
+    (model, _), graphs = pair(hopper, quantize, family), Graphs()
     with torch.no_grad():
-        found = torch.compile(model, fullgraph=True, backend="aot_eager")(prompt(model), use_cache=False).logits
+        found = torch.compile(model, fullgraph=True, backend=graphs)(prompt(model), use_cache=False).logits
+    assert graphs.products() == [len(chain_of(model).split())]
     assert error(found.cpu(), logits(model).double()) < 0.01
 
 
@@ -267,7 +282,7 @@ def test_experts_of_another_shape_are_refused(tmp_path):
         hotgemm.from_pretrained(tmp_path)
 
 
-def test_gpt_oss_as_it_is_published(tmp_path):
+def test_gpt_oss_as_it_is_published(hopper, tmp_path):
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
     plain = tiny("cpu", "gpt_oss")
     tensors = dict(plain.state_dict())
@@ -279,7 +294,7 @@ def test_gpt_oss_as_it_is_published(tmp_path):
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
     config = plain.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    model = hotgemm.from_pretrained(tmp_path)
+    model = hotgemm.from_pretrained(tmp_path, device_map=hopper)
     assert isinstance(model, transformers.GptOssForCausalLM)
-    assert chain_of(model) == "n route Enr n route Enr"
+    assert chain_of(model) == "n r n route Enr " * 2 + "n"
     assert_close(model, plain)

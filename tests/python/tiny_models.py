@@ -65,6 +65,9 @@ def tiny(device, family="llama", dtype=torch.bfloat16, **changes):
     attention = values.pop("attn_implementation", "sdpa")
     config = transformers.AutoConfig.for_model(**values)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    for module in model.modules():
+        if hasattr(module, "e_score_correction_bias"):  # as `from_pretrained` leaves it
+            module.e_score_correction_bias = module.e_score_correction_bias.float()
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if tensor.dim() == 1 or name.endswith("bias"):

@@ -16,7 +16,7 @@ from .. import _activations
 from .._experts import experts
 from .._grouped import grouped_linear
 from .._linear import Weight
-from .._ops import checks
+from .._ops import checks, unfused
 from . import classes, families, layers, writes
 from .families import Norm
 
@@ -75,15 +75,15 @@ class Experts(writes.Promising, classes.Derived):
                 constant_weight=constant_weight,
             )
         # The module's own activation needs the first product's result, so the slots are sorted by expert here.
-        rows = x if rms_norm is None else F.rms_norm(x.float(), x.shape[-1:], rms_norm[0].float(), rms_norm[1])
+        rows = x if rms_norm is None else _normed(x, *rms_norm)
         sorted_ids, order = ids.flatten().sort()
         last_ids = torch.arange(down.shape[0], device=ids.device, dtype=ids.dtype)
         offsets = torch.searchsorted(sorted_ids, last_ids, right=True, out_int32=True)
-        rows = rows.to(x.dtype).reshape(-1, x.shape[-1])[order // ids.shape[-1]]
+        rows = rows.reshape(-1, x.shape[-1]).index_select(0, order // ids.shape[-1])
         inner = grouped_linear(rows, gate_up, offsets, gate_up_bias, constant_weight=constant_weight)
         own: Any = self._apply_gate if self.has_gate else self.act_fn
         results = grouped_linear(own(inner), down, offsets, down_bias, constant_weight=constant_weight)
-        slots = torch.empty_like(results).index_copy(0, order, results).view(*ids.shape, x.shape[-1])
+        slots = torch.empty_like(results).index_copy_(0, order, results).view(*ids.shape, x.shape[-1])
         y = (slots * weights[..., None]).sum(-2)
         return (y if residual is None else y + residual).to(x.dtype)
 
@@ -163,13 +163,26 @@ def activation(module: Any) -> _activations.Activation | None:
     """None if hotgemm does not know it. The flags don't tell: many families have an `_apply_gate` of their own."""
     if "_apply_gate" in module.__dict__:
         return None
-    gate = type(module)._apply_gate.__qualname__
+    gate = _gate_name(type(module))
     if gate == "GptOssExperts._apply_gate":
         return _activations.ClampedSwiGLU(module.limit, module.alpha, 1.0)
     function = module._modules.get("act_fn")
     if function is None or gate != "_default_apply_gate" or writes.has_hooks(function):
         return None
     return families.gated_activation(function) if module.has_gate else families.activation(function)
+
+
+def _normed(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """PyTorch takes one kernel for it if the dtypes agree."""
+    return F.rms_norm(x, x.shape[-1:], gain, eps) if gain.dtype is x.dtype else unfused.rms_norm(x, gain, eps)
+
+
+def _gate_name(kind: Any) -> str:
+    return str(kind._apply_gate.__qualname__)
+
+
+# Dynamo must call it: when PyTorch 2.11 traces a function's `__qualname__`, the class is missing from it.
+_gate_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def take(module: nn.Module) -> None:
