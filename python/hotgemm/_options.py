@@ -20,6 +20,7 @@ RESULT_DTYPES = {torch.float32: FLOAT_RESULT, torch.float16: 64, torch.bfloat16:
 _SM_LIMIT_SHIFT = 8
 _MOST_SMS = 2**31 - 1
 _SWITCHES = {"batch_invariant": BATCH_INVARIANT, "portable": PORTABLE, "safe_launch_order": SAFE_LAUNCH_ORDER}
+VARIABLES = tuple(f"HOTGEMM_{name.upper()}" for name in (*_SWITCHES, "sm_limit"))
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ from torch import Tensor
 from . import _options, _routing
 from ._ops import binding, checks, nested
 
-_SCORES = {"softmax": 0, "sigmoid": 1}  # as in the C API
-_MAX_GROUPS = 32
+SCORES = {"softmax": 0, "sigmoid": 1}  # as in the C API
+MAX_GROUPS = 32
 
 
 def route(
@@ -44,8 +44,8 @@ def route(
         checks.tensors(logits=logits)
     if logits.is_nested:
         nested.refuse("logits")
-    if not isinstance(score, str) or score not in _SCORES:
-        raise ValueError(f"hotgemm: score must be {' or '.join(_SCORES)}, but is {score!r}")
+    if not isinstance(score, str) or score not in SCORES:
+        raise ValueError(f"hotgemm: score must be {' or '.join(SCORES)}, but is {score!r}")
     if not isinstance(top_k, int):
         raise TypeError(f"hotgemm: top_k must be an integer, but is {type(top_k).__name__}")
     if not isinstance(scale, (float, int)):
@@ -56,7 +56,7 @@ def route(
         if isinstance(bias, Tensor) and bias.requires_grad:
             bias = bias.detach()  # it has no gradient, since it only sways the choice
         flags = _options.flags(logits.dtype)
-        return binding.route(logits, top_k, flags, _SCORES[score], bool(renormalize), bias, count, kept, scale)
+        return binding.route(logits, top_k, flags, SCORES[score], bool(renormalize), bias, count, kept, scale)
 
     _check(logits, top_k, bias, count, kept)
     scores = logits.float().softmax(-1) if score == "softmax" else logits.float().sigmoid()
@@ -71,8 +71,8 @@ def _split_groups(groups: tuple[int, int]) -> tuple[int, int]:
     if not isinstance(groups, (tuple, list)) or len(groups) != 2 or not all(isinstance(each, int) for each in groups):
         raise TypeError(f"hotgemm: groups must be (count, kept), two integers, but is {groups!r}")
     count, kept = groups
-    if not 1 <= kept <= count <= _MAX_GROUPS:
-        raise ValueError(f"hotgemm: groups must have 1 <= kept <= count <= {_MAX_GROUPS}, but is {groups!r}")
+    if not 1 <= kept <= count <= MAX_GROUPS:
+        raise ValueError(f"hotgemm: groups must have 1 <= kept <= count <= {MAX_GROUPS}, but is {groups!r}")
     return count, kept
 
 

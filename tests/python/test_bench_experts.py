@@ -1,6 +1,5 @@
 """The benchmark of a layer of experts."""
 
-import importlib.util
 import sys
 
 import pytest
@@ -89,8 +88,8 @@ class TestContenders:
 
 
 def test_a_vllm_without_these_kernels_is_noted(tmp_path, monkeypatch):
-    if importlib.util.find_spec("vllm"):
-        pytest.skip("the real vLLM is here")
+    if "vllm" in sys.modules:
+        pytest.skip("the real vLLM has been imported")
     (tmp_path / "vllm.py").write_text("raise ImportError('too old')")
     monkeypatch.syspath_prepend(tmp_path)
     notes = []

@@ -33,10 +33,10 @@ def decode(layer: StoredLayer, settings: Settings) -> Decoded:
     has_zero_points = settings.flag("zero_point", default=True)
     if not has_zero_points and "qzeros" not in layer.parts:
         settings.refuse("zero_point", "true")
-    zero_points = _by_row(layer.take("qzeros", [torch.int32], [ceil_div(k, size), n // 8]))
+    zero_points = by_row(layer.take("qzeros", [torch.int32], [ceil_div(k, size), n // 8]))
     if not has_zero_points and (zero_points != affine.middle(4)).any():
         settings.refuse("zero_point", f"true, since {layer.name}.qzeros holds zero points other than 8")
-    return Decoded(affine.plain(join_fields(_by_row(words), 4), 4, k, size, scales.T, zero_points))
+    return Decoded(affine.plain(join_fields(by_row(words), 4), 4, k, size, scales.T, zero_points))
 
 
 def _check_layout(settings: Settings) -> None:
@@ -46,6 +46,6 @@ def _check_layout(settings: Settings) -> None:
         settings.refuse("backend", "one that stores AutoAWQ's layout")
 
 
-def _by_row(words: Tensor) -> Tensor:
+def by_row(words: Tensor) -> Tensor:
     """`[N, any]` from `[any, N / 8]`, where a word's fields are rows 0, 2, 4, 6, 1, 3, 5, 7."""
     return split_fields(words, 4).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).reshape(-1, len(words))

@@ -1,0 +1,84 @@
+"""The methods of linear layers and of `lm_head`."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers import linear, vocab_parallel_embedding
+
+from ..._ops import binding
+from ..._quantized.weight import QuantizedWeight
+from . import layouts, methods
+from .layouts import Layout, NotTakenError, Shape
+
+_UNQUANTIZED = (linear.UnquantizedLinearMethod, vocab_parallel_embedding.UnquantizedEmbeddingMethod)
+# Latent attention takes the first apart after loading, and the second is merged with another layer.
+_READ_BY_VLLM = ("kv_b_proj", "indexer")
+
+
+class _Dense(methods.Mixin):
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """The weight is read where it lies."""
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.dtype is not layer.weight.dtype:
+            theirs: Tensor = super().apply(layer, x, bias)
+            return theirs
+        return binding.linear(None, x, layer.weight, self.flags, (bias,))
+
+
+class _Quantized(methods.Mixin):
+    layout: Layout
+    weight: QuantizedWeight
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        plain = self.layout.decode(shape_of(layer), *(getattr(layer, part).data for part in self.layout.parts))
+        self.weight = methods.hold(layer, "hotgemm_weight", plain, getattr(self, "weight", None))
+        methods.release(layer, {*self.layout.parts, *layouts.UNUSED_PARTS} & dict(layer.named_parameters()).keys())
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return binding.linear(None, x, self.weight, self.flags, (bias,))
+
+
+def is_unquantized(layer: Any) -> bool:
+    return type(layer.quant_method) in _UNQUANTIZED or isinstance(layer.quant_method, _Dense)
+
+
+def shape_of(layer: Any) -> Shape:
+    if isinstance(layer, vocab_parallel_embedding.VocabParallelEmbedding):
+        return Shape([layer.num_embeddings_per_partition], layer.embedding_dim)
+    widths = getattr(layer, "output_partition_sizes", [layer.output_size])
+    return Shape(widths, getattr(layer, "input_size_per_partition", layer.input_size))
+
+
+def take(name: str, layer: Any, why_not_repacked: str | None) -> str:
+    """Returns the weight's format."""
+    method = copy.copy(layer.quant_method)  # a head may share its embedding's
+    if is_unquantized(layer):
+        methods.check_placement(layer.weight, layer.weight.dtype)
+        if layer.weight.dim() != 2:
+            raise NotTakenError("used as a convolution")
+        if getattr(layer, "out_dtype", None) not in (None, layer.weight.dtype):
+            raise NotTakenError("a router with an fp32 result")
+        methods.mix_in(method, _Dense)
+    else:
+        if why_not_repacked:
+            raise NotTakenError(why_not_repacked)
+        method.layout = _layout(name, layer)
+        methods.mix_in(method, _Quantized)
+        layer.requires_unquantized_input = True
+    method.flags = methods.flags()
+    layer.quant_method = method
+    return "dense" if isinstance(method, _Dense) else str(method.layout.name)
+
+
+def _layout(name: str, layer: Any) -> Layout:
+    layout = layouts.of(layer, [shape_of(layer)])
+    methods.check_placement(getattr(layer, layout.parts[0]), layer.params_dtype)
+    methods.check_parts(dict(layer.named_parameters()), layout.parts)
+    has_own_code = type(layer).__module__ not in (linear.__name__, vocab_parallel_embedding.__name__)
+    if has_own_code or set(name.split(".")) & {*_READ_BY_VLLM} or getattr(layer, "_retain_weight_for_gather", False):
+        raise NotTakenError("the model reads the quantized weight itself")
+    return layout

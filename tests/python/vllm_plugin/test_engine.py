@@ -1,0 +1,63 @@
+"""Real engines of vLLM on a GPU, with the plugin and without. Each takes up to a minute to start."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import vllm_checkpoints as checkpoints
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("HOTGEMM_TEST_VLLM_ENGINE"),
+    reason="set HOTGEMM_TEST_VLLM_ENGINE=1 where all of vLLM is installed",
+)
+
+EVERY_FORMAT = [(family, name) for name in checkpoints.FORMATS for family in ("llama", "qwen3_moe")]
+
+
+@pytest.fixture
+def serve(gpu, tmp_path):
+    """Starts an engine for each value of HOTGEMM_VLLM, side by side, and checks each against the exact model."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the plugin takes layers only on Hopper")
+
+    def start(switch, option):
+        variables = {"HOTGEMM_VLLM": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(tmp_path)}
+        command = [sys.executable, Path(__file__).with_name("vllm_engine.py"), tmp_path, tmp_path / switch, option]
+        with (tmp_path / f"{switch}.log").open("w") as log:
+            return subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
+
+    def run(family, name, switches="1", option=""):
+        exact = checkpoints.write(tmp_path, family, name)
+        engines = [start(switch, option) for switch in switches]
+        results = []
+        for switch, status in zip(switches, [engine.wait() for engine in engines], strict=True):
+            log = (tmp_path / f"{switch}.log").read_text()
+            assert status == 0, log[-6000:]
+            assert ("hotgemm took 100% of the weights" in log) == (switch == "1")
+            results.append(torch.load(tmp_path / switch))
+
+        ours = results[0]
+        expected = checkpoints.log_probabilities(exact, checkpoints.TOKENS + ours["tokens"][:-1])
+        prefill, decode = expected.tensor_split([len(ours["prefill"])])
+        assert checkpoints.distance(ours["prefill"], prefill) < checkpoints.tolerance(name)
+        assert checkpoints.distance(ours["decode"], decode) < checkpoints.tolerance(name)
+        return results
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [*EVERY_FORMAT, ("qwen2", "gptq"), ("gemma2", "bf16"), ("exaone_moe", "bf16"), ("gpt_oss", "mxfp4")],
+)
+def test_log_probabilities_with_and_without_the_plugin(serve, family, name):
+    ours, theirs = serve(family, name, switches="10")
+    assert checkpoints.distance(ours["prefill"], theirs["prefill"]) < 1.5 * checkpoints.tolerance(name)
+
+
+@pytest.mark.parametrize("option", ["eager", "sleep"])
+def test_without_compiling_and_after_sleep(serve, option):
+    serve("qwen3_moe", "gptq", option=option)

@@ -1,0 +1,234 @@
+"""The plugin inside vLLM's own models, loaders and layers. No engine is started: test_engine.py does that."""
+
+import os
+from collections import Counter
+
+import pytest
+import torch
+import vllm_checkpoints as checkpoints
+from support import Operators, error
+from vllm_worker import Worker
+
+import hotgemm
+from hotgemm import _options, _routing
+from hotgemm._models import devices
+
+ALL_TAKEN = "hotgemm took 100% of the weights"
+THEIR_PRODUCTS = {"aten::mm", "aten::addmm", "aten::linear"}
+
+
+@pytest.fixture
+def load(hopper, tmp_path):
+    """Writes a checkpoint and loads it. The worker's `exact` is the model that the checkpoint stands for."""
+
+    def run(family, name, **arguments):
+        exact = checkpoints.write(tmp_path, family, name)
+        worker = Worker(tmp_path, **arguments)
+        worker.exact = exact
+        return worker
+
+    return run
+
+
+def assert_right(found, exact, name):
+    assert checkpoints.distance(found, checkpoints.log_probabilities(exact)) < checkpoints.tolerance(name)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *(("qwen3_moe", name) for name in checkpoints.FORMATS),
+        *(("llama", name) for name in ("gptq", "fp8_static", "nvfp4")),
+        ("gpt_oss", "bf16"),
+        ("gpt_oss", "mxfp4"),
+    ],
+)
+def test_every_format_is_taken_and_gives_the_exact_models_tokens(load, family, name, tmp_path):
+    worker = load(family, name)
+    assert len(worker.log) == 1
+    assert worker.log[0].startswith(ALL_TAKEN)
+    assert "Left" not in worker.log[0]
+    with Operators() as operators:
+        found = worker.log_probabilities()
+    assert_right(found, worker.exact, name)
+    assert not THEIR_PRODUCTS & set(operators.names)
+    assert all(flags & _options.SAFE_LAUNCH_ORDER for flags in operators.flags)
+    held = {each.data_ptr(): each.nbytes for each in worker.model.parameters()}
+    assert sum(held.values()) < 1.15 * (tmp_path / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "norms"),
+    [
+        ("llama", "gptq", 1),
+        ("qwen3_moe", "fp8_block", 5),  # with those of q and k
+        ("exaone_moe", "bf16", 5),
+    ],
+)
+def test_the_graph_pass_leaves_only_attention_between_the_products(load, family, name, norms):
+    worker = load(family, name)
+    body, graphs = worker.compiled(worker.model.forward)
+    assert_right(worker.log_probabilities(body), worker.exact, name)
+    (graph,) = graphs
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    names = [str(node.target).removesuffix(".default") for node in calls]
+    assert Counter(name for name in names if "norm" in name) == {"vllm_ir.rms_norm": norms}
+
+    def is_ours(node):
+        return "hotgemm" in str(node.target) or ("getitem" in str(node.target) and is_ours(node.args[0]))
+
+    for node in calls:
+        if str(node.target).startswith("hotgemm."):
+            flags = node.args[[each.name for each in node.target._schema.arguments].index("flags")]
+            # Only qkv and the last product feed others' kernels, and only they keep the safe order.
+            is_last = not any(map(is_ours, node.users))
+            assert bool(flags & _options.SAFE_LAUNCH_ORDER) == is_last
+    ends = [node for node in calls if is_ours(node) and not any(map(is_ours, node.users))]
+    assert len(ends) == 3
+
+
+class TestFolding:
+    @pytest.fixture
+    def folded(self, load):
+        """Checks a function of `[1, T, 256]` and of a layer against itself, and gives the operators that remain."""
+        worker = load("gemma2", "bf16")
+
+        @torch.inference_mode()
+        def run(function):
+            layer = worker.model.model.layers[0]
+            x = torch.randn(1, 5, 256, dtype=torch.bfloat16, device=layer.input_layernorm.weight.device)
+            torch._dynamo.mark_dynamic(x, 1)
+            compiled, graphs = worker.compiled(function)
+            assert error(compiled(x, layer), function(x, layer).double()) < 0.02
+            names = (str(node.target).split(".") for node in graphs[0].nodes if node.op == "call_function")
+            return Counter(name[1] for name in names if len(name) > 1)
+
+        run.worker = worker
+        return run
+
+    def test_through_reshapes_with_geglu_and_a_gain_in_fp32(self, folded):
+        left = folded(lambda x, layer: x + layer.mlp(layer.input_layernorm(x)))
+        assert left == {"linear": 2, "convert_element_type": 1, "add": 1}  # Gemma's 1 + gain
+        assert_right(folded.worker.log_probabilities(), folded.worker.exact, "bf16")
+
+    @pytest.mark.parametrize(
+        "name", ["norm read twice", "result read twice", "gate read twice", "halves swapped", "broadcast", "alpha"]
+    )
+    def test_what_only_looks_alike_keeps_its_value(self, folded, name):
+        def function(x, layer):
+            normed = layer.input_layernorm(x)
+            both = layer.mlp.gate_up_proj(normed)[0]
+            gate, up = both[..., :512], both[..., 512:]
+            gate, up = (up, gate) if name == "halves swapped" else (gate, up)
+            y = layer.mlp.down_proj(torch.nn.functional.silu(gate) * up)[0]
+            total = torch.add(y, x[:, :1] if name == "broadcast" else x, alpha=3 if name == "alpha" else 1)
+            return total * {"norm read twice": normed, "result read twice": y, "gate read twice": gate[..., :256]}.get(
+                name, 2
+            )
+
+        assert folded(function)["linear"] == 2
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen3_moe", "gptq"), ("llama", "bf16")])
+def test_new_weights_go_where_the_old_ones_were(load, family, name, tmp_path):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+    worker = load(family, name)
+    places = {key: each.data_ptr() for key, each in worker.model.named_parameters()}
+    for parameter in worker.model.parameters():
+        parameter.data.zero_()  # as the deeper sleep discards them
+    exact = checkpoints.write(tmp_path / "new", family, name, seed=1)
+    with set_current_vllm_config(worker.config):
+        reload_weights(worker.config, worker.model, None, str(tmp_path / "new"), True)
+    assert_right(worker.log_probabilities(), exact, name)
+    assert {key: each.data_ptr() for key, each in worker.model.named_parameters()} == places
+
+
+class TestWhatIsLeft:
+    @pytest.mark.parametrize(
+        ("arguments", "line"),
+        [
+            ({"enable_lora": True}, "hotgemm takes nothing: LoRA is enabled."),
+            ({"cpu_offload_gb": 1}, "hotgemm takes nothing: weights are offloaded."),
+        ],
+    )
+    def test_the_whole_model(self, load, arguments, line):
+        worker = load("llama", "bf16", **arguments)
+        with Operators() as operators:
+            found = worker.log_probabilities()
+        assert (worker.log, operators.flags) == ([line], [])
+        assert_right(found, worker.exact, "bf16")
+
+    def test_under_batch_invariance(self, load, monkeypatch):
+        monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+        assert load("llama", "bf16").log[0].startswith("hotgemm takes nothing: VLLM_BATCH_INVARIANT")
+
+    def test_a_layer_with_an_unknown_method(self, load, monkeypatch):
+        from vllm.model_executor.layers import linear
+
+        class Other(linear.UnquantizedLinearMethod):
+            pass
+
+        def build(layer, *arguments, **keywords):
+            theirs(layer, *arguments, **keywords)
+            layer.quant_method = Other()
+
+        theirs = linear.RowParallelLinear.__init__
+        monkeypatch.setattr(linear.RowParallelLinear, "__init__", build)
+        worker = load("llama", "bf16")
+        # Of 22 x 2**16 weights, o and down have 6.
+        assert worker.log == [
+            "hotgemm took 72% of the weights, in 5 of 9 layers. Left to vLLM: 4 (unknown scheme Other)."
+        ]
+        assert_right(worker.log_probabilities(), worker.exact, "bf16")
+
+
+def test_the_compile_cache_key_tells_the_options_and_what_was_taken(load):
+    from vllm import envs
+
+    load("llama", "bf16")
+    keys = [envs.compile_factors()]
+    with hotgemm.options(portable=True):
+        keys.append(envs.compile_factors())
+    load("llama", "fp8")
+    keys.append(envs.compile_factors())
+    assert hotgemm.__version__ in keys[0]["HOTGEMM_VLLM"]
+    assert len(set(map(str, keys))) == 3
+
+
+def test_our_variables_reach_rays_workers(load):
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    load("llama", "bf16")
+    names = {"VLLM", "BATCH_INVARIANT", "PORTABLE", "SAFE_LAUNCH_ORDER", "SM_LIMIT"}
+    assert get_env_vars_to_copy() >= {f"HOTGEMM_{name}" for name in names}
+
+
+SHARDED = [
+    ("llama", "awq", False),
+    ("qwen3_moe", "gptq", False),
+    ("qwen3_moe", "fp8_block", False),
+    ("qwen3_moe", "w4a16_zeros", True),
+    ("exaone_moe", "bf16", True),
+    ("gpt_oss", "mxfp4", False),
+]
+
+
+def run_rank(rank, folder, expected):
+    torch.ops.load_library(os.environ["HOTGEMM_TWIN_BINDING"])
+    _routing.is_on_gpu = devices.is_on_hopper = lambda tensor: tensor.is_cpu
+
+    for index, (_, name, by_expert) in enumerate(SHARDED):
+        worker = Worker(folder / str(index), rank, tensor_parallel_size=2, enable_expert_parallel=by_expert)
+        assert worker.log[0].startswith(ALL_TAKEN)
+        maps = [each.expert_map for each in worker.model.modules() if hasattr(each, "expert_map")]
+        assert any(each is not None for each in maps) == by_expert
+        assert checkpoints.distance(worker.log_probabilities(), expected[index]) < checkpoints.tolerance(name)
+
+
+def test_tensor_parallel_shards_and_expert_maps_on_two_ranks(hopper, tmp_path):
+    if hopper != "cpu":
+        pytest.skip("two ranks run on the twin")
+    models = [checkpoints.write(tmp_path / str(index), *case[:2]) for index, case in enumerate(SHARDED)]
+    torch.multiprocessing.spawn(run_rank, (tmp_path, [checkpoints.log_probabilities(each) for each in models]), 2)

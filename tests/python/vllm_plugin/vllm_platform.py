@@ -1,0 +1,50 @@
+"""Without a GPU, importing this makes vLLM take the CPU for an H100, and so build the layers that it would there."""
+
+import os
+import sys
+from unittest import mock
+
+import torch
+from vllm import platforms
+
+
+class TwinPlatform(platforms.Platform):
+    _enum = platforms.PlatformEnum.CUDA
+    device_name = device_type = "cpu"
+    dispatch_key, dist_backend = "CPU", "gloo"
+
+    @classmethod
+    def get_device_capability(cls, device_id=0):
+        return platforms.interface.DeviceCapability(9, 0)
+
+    @classmethod
+    def get_device_name(cls, device_id=0):
+        return "NVIDIA H100"
+
+    @classmethod
+    def device_count(cls):
+        return 2
+
+    @classmethod
+    def supports_fp8(cls):
+        return True
+
+    @classmethod
+    def import_kernels(cls):
+        """They need a driver."""
+
+
+if not torch.cuda.is_available():
+    platforms.current_platform = TwinPlatform()
+    os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+    sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
+    # The layers look these up when they are built. The tests call none of them.
+    for name in ("silu_and_mul", "gelu_tanh_and_mul"):
+        torch.library.define(f"_C::{name}", "(Tensor(a!) out, Tensor x) -> ()")
+    for name in (
+        "scaled_mm_supports_fp8",
+        "scaled_mm_supports_block_fp8",
+        "scaled_mm_supports_fp4",
+        "group_gemm_supported",
+    ):
+        setattr(torch.ops._C, f"cutlass_{name}", lambda capability, name=name: "fp4" not in name)
