@@ -40,6 +40,7 @@ def serve(gpu, tmp_path):
             results.append(torch.load(tmp_path / switch))
 
         ours = results[0]
+        assert (ours["folded_norms"] > 0) == (option != "eager")
         expected = checkpoints.log_probabilities(exact, checkpoints.TOKENS + ours["tokens"][:-1])
         prefill, decode = expected.tensor_split([len(ours["prefill"])])
         assert checkpoints.distance(ours["prefill"], prefill) < checkpoints.tolerance(name)

@@ -87,6 +87,17 @@ def test_the_graph_pass_leaves_only_attention_between_the_products(load, family,
     assert len(ends) == 3
 
 
+def test_the_graph_pass_is_set_before_the_model_copies_its_compilers_settings(load, monkeypatch):
+    from vllm.model_executor.model_loader import BaseModelLoader
+
+    def stop(loader, config, *rest):
+        raise InterruptedError(config.compilation_config.inductor_compile_config.get("post_grad_custom_post_pass"))
+
+    monkeypatch.setattr(BaseModelLoader, "create_model", stop)
+    with pytest.raises(InterruptedError, match="FusionPass"):
+        load("llama", "bf16", compilation_config={"mode": 3})
+
+
 class TestFolding:
     @pytest.fixture
     def folded(self, load):

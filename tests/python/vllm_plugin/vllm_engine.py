@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch._dynamo.utils import counters
 from vllm import LLM, SamplingParams
 from vllm_checkpoints import TOKENS, VOCABULARY, register_model
 
@@ -57,7 +58,7 @@ def main(folder, result, option=""):
         llm.sleep(level=2)
         llm.wake_up()
         llm.collective_rpc("reload_weights")
-    torch.save(generate(llm), Path(result))
+    torch.save(generate(llm) | {"folded_norms": counters["hotgemm"]["folded_norms"]}, Path(result))
     sys.stdout.flush()
     os._exit(0)  # vLLM's own shutdown is slow
 

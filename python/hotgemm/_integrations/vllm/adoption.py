@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
 from ..._models import devices
-from . import experts, fusion, linear, runner, variables
+from . import experts, linear, runner, variables
 from .layouts import NotTakenError
 
 
@@ -49,7 +49,6 @@ def adopt(model: nn.Module, config: Any, *, is_draft: bool) -> str:
         if not config.aux_output_config.enable_return_routed_experts and runner.take(runners):
             variables.note_taken("runners\n")
         model.add_module("hotgemm_writes", _FinishWrites(next(taken[0].parameters()).device))
-        fusion.install(config.compilation_config)
 
     share = 100 * sum(map(_weights, taken)) // max(sum(_weights(layer) for _, layer in layers), 1)
     rest = "; ".join(f"{count} ({reason})" for reason, count in left.items())

@@ -17,6 +17,7 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import counters
 from torch._inductor.pattern_matcher import fwd_only
 from torch.fx import Graph, Node
 from vllm import ir
@@ -221,6 +222,7 @@ def _fold_norm(norm: Node) -> None:
         for user in list(norm.users):
             _change(user, x=x, gain=gain, eps=eps)
         norm.graph.erase_node(norm)
+        counters["hotgemm"]["folded_norms"] += 1
 
 
 def _relax_launch_order(graph: Graph) -> None:

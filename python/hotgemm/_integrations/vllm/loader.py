@@ -10,7 +10,7 @@ from torch import nn
 from vllm.config import LoadConfig
 from vllm.model_executor import model_loader
 
-from . import adoption, logger
+from . import adoption, fusion, logger
 
 
 class _Adopting:
@@ -19,6 +19,7 @@ class _Adopting:
     _report = "hotgemm takes nothing: this load format builds the model in its own way."
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        fusion.install(vllm_config.compilation_config)  # first, since a model copies its compiler's settings
         model: nn.Module = super().create_model(vllm_config, model_config, prefix)  # type: ignore[misc]
         self._report = adoption.adopt(model, vllm_config, is_draft=model_config is not vllm_config.model_config)
         return model
