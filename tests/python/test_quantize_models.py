@@ -105,6 +105,17 @@ def test_under_lora_adapters(hopper):
     assert error(logits(model), logits(plain).double()) < 0.03
 
 
+def test_a_second_call_parts_the_projections_that_an_adapter_keeps_from_fusing(hopper):
+    peft = pytest.importorskip("peft")
+    model = accelerated(tiny(hopper), quantize="int4")
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), model)
+    layer, before = model.model.layers[0], logits(model)
+    assert layer.self_attn.q_proj.is_merged
+    hotgemm.accelerate(model)
+    assert (layer.self_attn.q_proj.is_merged, layer.mlp.up_proj.is_merged) == (False, True)
+    assert error(logits(model), before.double()) < 0.02
+
+
 @pytest.mark.parametrize("quantize", [None, "int4"])
 @pytest.mark.parametrize(("family", "calls"), [("llama", "n r na r "), ("mixtral", "n r n route Enr ")])
 def test_under_the_hooks_of_a_device_map(family, calls, quantize, hopper):
@@ -153,6 +164,13 @@ def test_rounding_while_loading_equals_rounding_afterwards(family, hopper, tmp_p
     assert_same(logits(model), logits(expected))
     model.save_pretrained(tmp_path / "again")
     assert_same(hotgemm.from_pretrained(tmp_path / "again", device_map=hopper).state_dict(), model.state_dict())
+
+
+def test_rounding_while_loading_spares_a_router_in_fp32(tmp_path):
+    (original := tiny("cpu", "hunyuan_v1_moe", num_experts=4, moe_topk=2)).save_pretrained(tmp_path)
+    key = "model.layers.0.mlp.gate.wg.weight"
+    assert original.get_parameter(key).dtype is torch.float32
+    assert_same(hotgemm.from_pretrained(tmp_path, quantize="int4").get_parameter(key), original.get_parameter(key))
 
 
 def test_the_sixteen_bit_model_is_never_held_whole(tmp_path):

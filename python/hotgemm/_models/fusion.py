@@ -110,6 +110,11 @@ class FusedLayer(classes.Derived):
         attention, feed_forward = attempt(Attention, first), attempt(Mixture if has_experts else FeedForward, second)
         plan = _Plan((first, second), attention, feed_forward, config, family.has_more_steps)
         self.plan, self.why_unfused = plan if plan.sublayers() else None, reasons
+        in_use = {projection for each in self.merged or () for projection in each.projections}
+        for module in self.modules():  # called alone, each would compute the whole merged product
+            is_merged = isinstance(module, QuantizedLinear) and module.is_merged
+            if is_merged and module not in in_use and not writes.is_under_fsdp(module):
+                separate(module)
 
     def release(self) -> None:
         """Lets go of all weights, so that those which are replaced can be freed."""

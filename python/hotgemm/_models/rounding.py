@@ -60,6 +60,7 @@ class RoundingQuantizer(HfQuantizer):
             for weight in quantization.weight_names(module)
         }
         self._shapes = {key: tensor.shape for key, tensor in model.named_parameters()}
+        self._usual = {key for key, tensor in model.named_parameters() if tensor.dtype is model.config.dtype}
         self._rounded: dict[nn.Module, dict[str, QuantizedWeight]] = {}
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
@@ -69,7 +70,9 @@ class RoundingQuantizer(HfQuantizer):
         return weight.nbytes / param.numel()
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **ignored: Any) -> bool:
-        return True  # a rule may split a tensor, of whose parts only the first is asked about
+        # A rule may split a tensor, of whose parts only the first is asked about, so nearly all come here. But
+        # transformers casts those to the model's dtype, even if the model has given them another.
+        return param_name in self._owners or param_name in self._usual
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Round(self)
