@@ -104,16 +104,18 @@ def test_compiled_cuda_graphs_would_copy_no_weight(quantize, hopper):
         copied.extend(each.dtype for index, each in enumerate(inputs) if index not in static)
         return graph
 
-    model = tiny(hopper, "qwen2", num_hidden_layers=1)
+    model = tiny(hopper, "qwen2_moe", num_hidden_layers=1)  # it has biases, an MLP, a router and experts
     hotgemm.accelerate(model, quantize=quantize)
     with torch.no_grad():
         torch.compile(model, fullgraph=True, backend=aot_autograd(fw_compiler=compiler))(prompt(model), use_cache=False)
     assert copied == [torch.long]
 
 
-def test_under_inductor_and_its_cuda_graphs(gpu, hopper):
-    model = tiny(hopper, num_hidden_layers=1)
-    hotgemm.accelerate(model)
+@pytest.mark.parametrize(("family", "quantize"), [("llama", None), ("qwen3_moe", None), ("gpt_oss", "mxfp4")])
+def test_under_inductor_and_its_cuda_graphs(family, quantize, gpu, hopper):
+    torch.compiler.reset()
+    model = tiny(hopper, family, num_hidden_layers=1)
+    hotgemm.accelerate(model, quantize=quantize)
     skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     assert_predicts(model, *generated(model, cache_implementation="static", compile_config=compile_config()))
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

@@ -111,6 +111,8 @@ def test_another_implementation_can_be_chosen_for_sixteen_bits(quantize, calls, 
     model.set_experts_implementation("eager")
     assert chain_of(model) == calls
     assert_close(model, plain)
+    model.set_experts_implementation("hotgemm")
+    assert chain_of(model) == FUSED
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
