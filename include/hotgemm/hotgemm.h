@@ -140,7 +140,7 @@ HOTGEMM_API hotgemm_status hotgemm_gemm(const hotgemm_problem* problem, const ho
 
 /* The plan that hotgemm_gemm would follow, as a JSON object. `card` is null for the current device, or a name such as
  * "H100", which needs no GPU. Data pointers matter only for their alignment, and may be null. `*json` lasts until this
- * thread's next hotgemm call. */
+ * thread's next hotgemm call. "prefer_cublas" is null, or says why cuBLAS is likely to be faster on that card. */
 HOTGEMM_API hotgemm_status hotgemm_explain(const hotgemm_problem* problem, const hotgemm_options* options,
                                            const char* card, const char** json);
 

@@ -5,21 +5,21 @@
 #include "families/family.h"
 #include "plan/error.h"
 #include "plan/estimate.h"
+#include "plan/outlook.h"
 
 namespace hotgemm {
 namespace {
 
 std::string json_string(std::string_view text) { return concat(std::quoted(text)); }
 
-const char* reason_for_portable(const Shape& shape, const Device& device) {
-  if (!device.has(kWgmma)) return "only the portable family runs on this card";
+const char* reason_for_no_wgmma(const Shape& shape, const Device& device) {
   if (shape.portable) return "the portable family was asked for";
-  return "only the portable family takes this shape";
+  return device.has(kWgmma) ? "only the portable family takes this shape" : "this card has no wgmma";
 }
 
 std::string why(const Plan& plan, const Shape& shape, const Device& device) {
   std::string text = concat("limited by ", estimate(plan, shape, device).tightest_limit());
-  if (!suits_wgmma_families(shape, device)) text += concat("; ", reason_for_portable(shape, device));
+  if (!suits_wgmma_families(shape, device)) text += concat("; ", reason_for_no_wgmma(shape, device));
   if (shape.grouping) {
     text += concat("; priced for ", std::setprecision(3), 1.0 * shape.m / shape.grouping.experts, " tokens an expert");
   }
@@ -37,7 +37,8 @@ std::string why(const Plan& plan, const Shape& shape, const Device& device) {
 }
 
 std::string describe_as(const std::string& text, const std::string& kernel, std::string_view family, int tokens,
-                        const Plan& plan, const Device& device, const std::string& reason) {
+                        const Plan& plan, const Device& device, const std::string& reason,
+                        const char* cublas_is_faster = nullptr) {
   std::vector<std::string> packs;
   if (plan.scratch.relaid_x || plan.scratch.prepared_x) packs.emplace_back("x");
   if (plan.scratch.relaid_weight) packs.emplace_back("weight");
@@ -50,7 +51,8 @@ std::string describe_as(const std::string& text, const std::string& kernel, std:
       R"(, "shared_bytes": )", plan.shared_bytes, R"(, "scratch_bytes": )", plan.scratch.bytes,
       R"(, "packs": )", json_array(packs, json_string), R"(, "predicted_us": )", plan.predicted_us,
       R"(, "premium_us": )", plan.premium_us,
-      R"(, "card": )", json_string(device.name), R"(, "why": )", json_string(reason), "}");
+      R"(, "card": )", json_string(device.name), R"(, "why": )", json_string(reason),
+      R"(, "prefer_cublas": )", cublas_is_faster != nullptr ? json_string(cublas_is_faster) : "null", "}");
   // clang-format on
 }
 
@@ -59,7 +61,7 @@ std::string describe_as(const std::string& text, const std::string& kernel, std:
 std::string describe(const Plan& plan, const Shape& shape, const Device& device) {
   const KernelInfo& kernel = plan.info();
   return describe_as(to_text(plan), name_of(kernel), kernel.host().name(), kernel.tokens, plan, device,
-                     why(plan, shape, device));
+                     why(plan, shape, device), why_cublas_is_faster(plan, shape, device));
 }
 
 std::string describe(const LayerPlan& layer, const Device& device) {
@@ -80,7 +82,7 @@ std::string describe_empty(const Device& device) {
 std::string describe_build() {
   const std::vector<std::string_view> architectures{"sm_90a",
 #ifdef HOTGEMM_OTHER_GPUS
-                                                    "sm_80", "sm_100", "sm_120", "compute_80"
+                                                    "sm_80", "sm_100", "sm_120", "compute_90"
 #endif
   };
   return concat(R"({"version": ")", HOTGEMM_VERSION, R"(", "cuda": ")", CUDA_VERSION / 1000, '.',

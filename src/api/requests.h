@@ -67,7 +67,7 @@ struct Functions {
     return status_of([&] {
       require(json != nullptr, "json is null");
       const Request request(problem, options);
-      latest_answer = make(request, card != nullptr ? card_named(card) : driver::current_device());
+      latest_answer = make(request, card != nullptr ? as_the_user_allows(card_named(card)) : driver::current_device());
       *json = latest_answer.c_str();
     });
   }

@@ -1,5 +1,5 @@
-// The host's side of kernels/sm90/direct.cuh.
-#include "kernels/sm90/direct.h"
+// The host's side of kernels/sm80/direct.cuh.
+#include "kernels/sm80/direct.h"
 
 #include <algorithm>
 
@@ -23,6 +23,9 @@ class Direct : public FamilyHost {
  public:
   [[nodiscard]] std::string_view name() const override { return "direct"; }
   [[nodiscard]] bool needs_roomy_l1() const override { return true; }
+  [[nodiscard]] bool takes(const Shape& shape, const Device& /*device*/) const override {
+    return !shape.portable && shape.k > 0;
+  }
 
   void add_candidates(Search& search, Choice choice) const override {
     const Shape& shape = search.shape;

@@ -8,6 +8,11 @@ namespace {
 
 class Narrow : public Swapped {
  public:
+  // Without wgmma, batch invariance is left to the portable family.
+  [[nodiscard]] bool takes(const Shape& shape, const Device& device) const override {
+    return suits_tma_families(shape, device) && (device.has(kWgmma) || !shape.batch_invariant);
+  }
+
   const char* complete(Plan& plan, const Shape& shape, const Device& device) const override {
     return plan.share() > 1 ? "a narrow tile multicasts nothing" : Swapped::complete(plan, shape, device);
   }

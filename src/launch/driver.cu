@@ -1,5 +1,6 @@
 #include <cuda_runtime.h>
 
+#include <cstdlib>
 #include <hotgemm/tile/driver_calls.cuh>
 #include <map>
 #include <set>
@@ -69,7 +70,22 @@ unsigned long long context_id(int device_index) {
 
 // What a thread has learnt in one context. Being the thread's own, it needs no lock.
 struct Known {
+  explicit Known(int index) : device(as_the_user_allows(describe(index))), real_shared_bytes(device.shared_bytes) {
+    const char* pose = std::getenv("HOTGEMM_POSE_AS");  // NOLINT(concurrency-mt-unsafe)
+    if (pose == nullptr || *pose == 0) return;
+    const Device* card = find_card(pose);
+    require(card != nullptr, "HOTGEMM_POSE_AS must name a card that `hotgemm info` lists, but is \"", pose, '"');
+    device = posing_as(device, *card);
+  }
+
+  // Under a pose, a block takes the share of an SM's memory that it would on that card, so that no more of them fit.
+  [[nodiscard]] size_t bytes_to_take(int shared_bytes) const {
+    constexpr size_t kReserved = 1024;  // for each block
+    return (shared_bytes + kReserved) * (real_shared_bytes + kReserved) / (device.shared_bytes + kReserved) - kReserved;
+  }
+
   Device device;
+  int real_shared_bytes;
   std::set<void*> configured_kernels;
 };
 
@@ -77,7 +93,7 @@ thread_local Known* current = nullptr;
 
 void configure_once(void* kernel) {
   if (current->configured_kernels.count(kernel) != 0) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, current->device.shared_bytes),
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, current->real_shared_bytes),
         "loading a kernel");
   current->configured_kernels.insert(kernel);
 }
@@ -90,7 +106,7 @@ const Device& current_device() {
   check(cudaGetDevice(&index), "looking for a GPU");
   const auto context = context_id(index);
   auto found = known.find(context);
-  if (found == known.end()) found = known.emplace(context, Known{describe(index), {}}).first;
+  if (found == known.end()) found = known.emplace(context, Known(index)).first;
   current = &found->second;
   return current->device;
 }
@@ -110,7 +126,7 @@ void launch(const Kernel& kernel, const void* params, const Grid& grid, void* st
   attributes[0].val.sharedMemCarveout = grid.roomy_l1 ? 28 : 100;  // per cent
   cudaLaunchConfig_t config{dim3(grid.blocks),
                             dim3(grid.threads),
-                            static_cast<size_t>(grid.shared_bytes),
+                            current->bytes_to_take(grid.shared_bytes),
                             static_cast<cudaStream_t>(stream),
                             attributes.data(),
                             1};

@@ -10,7 +10,7 @@
 
 namespace hotgemm {
 
-enum class Family : uint8_t { kDirect, kNarrow, kSwapped, kWide, kUpright, kPortable };
+enum class Family : uint8_t { kDirect, kNarrow, kSwapped, kWide, kUpright, kPortable, kTcgen05 };
 
 // Each is defined in src/families/.
 class FamilyHost;
@@ -20,10 +20,11 @@ const FamilyHost& swapped_host();
 const FamilyHost& wide_host();
 const FamilyHost& upright_host();
 const FamilyHost& portable_host();
+const FamilyHost& tcgen05_host();
 
 inline const FamilyHost& host_of(Family family) {
-  static const std::array hosts{&direct_host(), &narrow_host(),  &swapped_host(),
-                                &wide_host(),   &upright_host(), &portable_host()};
+  static const std::array hosts{&direct_host(),  &narrow_host(),   &swapped_host(), &wide_host(),
+                                &upright_host(), &portable_host(), &tcgen05_host()};
   return *hosts.at(static_cast<size_t>(family));
 }
 
@@ -44,6 +45,11 @@ struct KernelInfo {
 
 namespace detail {
 
+// Two steps of it must fit in shared memory.
+constexpr int widest_portable_tile(const Format& format) {
+  return format.is_dequantized() && format.weight.bits == 8 ? 96 : 128;
+}
+
 // A format's kernels follow from its description, so a new format needs no entry here.
 template <class Add>
 constexpr void list_kernels(const Format& format, Add add) {
@@ -60,6 +66,8 @@ constexpr void list_kernels(const Format& format, Add add) {
     list(Family::kWide, 256, {112, 128, 144, 160});
     for (const int rows : {64, 72, 80, 88, 96, 112, 128, 144, 160, 176, 192, 224, 256})
       list(Family::kUpright, rows, {128});
+    list(Family::kTcgen05, 0, {16, 32, 48, 64, 96, 128, 160, 192, 224, 256});
+    list(Family::kPortable, 256, {128});
   } else if (format.is_quantized()) {
     list(format.is_dequantized() ? Family::kNarrow : Family::kSwapped, 0, {8, 16, 24});
     list(Family::kSwapped, 0, {32, 48, 64, 96, 128});
@@ -79,7 +87,9 @@ constexpr void list_kernels(const Format& format, Add add) {
     list(Family::kWide, 128, {128});
     return list(Family::kPortable, 64, {64});
   }
-  list(Family::kPortable, 128, {128});
+  if (format.is_dequantized()) list(Family::kPortable, 128, {32});
+  if (format.x != XType::kTf32) list(Family::kPortable, 128, {64});
+  list(Family::kPortable, 128, {widest_portable_tile(format)});
   list(Family::kPortable, 32, {16});
 }
 
@@ -94,7 +104,7 @@ constexpr void list_grouped_kernels(const Format& format, Add add) {
   list(Family::kSwapped, 0, {32, 64});
   if (!format.is_quantized()) list(Family::kWide, 128, {128});
   list(Family::kWide, 256, {format.quantizes_x() ? 96 : 128});
-  list(Family::kPortable, 128, {128});
+  list(Family::kPortable, 128, {widest_portable_tile(format)});
   list(Family::kPortable, 32, {16});
 }
 

@@ -35,7 +35,8 @@ struct Choice {
   [[nodiscard]] int steps(int k) const { return ceil_div(k, step().step_k); }
   [[nodiscard]] int row_groups() const { return ceil_div(rows, kGroupRows); }
   [[nodiscard]] int share() const { return share_x * share_weight; }
-  [[nodiscard]] int cluster() const { return split * share(); }
+  [[nodiscard]] bool splits_through_scratch() const { return split > 1 && info().family == Family::kPortable; }
+  [[nodiscard]] int cluster() const { return splits_through_scratch() ? share() : split * share(); }
 };
 
 // Such as "swapped_f16_16 rows=64 split=2 stages=10". Fields at their defaults are left out.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 
 #include "kernels/sizes.h"
 #include "plan/error.h"
@@ -41,8 +42,9 @@ bool is_called(const Words& card, const Words& name) {
 const std::vector<Device>& known_cards() {
   using Clusters = decltype(Device::clusters);
   constexpr Clusters kOf132{0, 132, 66, 39, 30, 22, 17, 15, 15};
-  // Estimates for GPCs of 16 to 18 SMs and of 10 to 12. A card that is at hand is asked instead.
+  // Estimates from the sizes of the GPCs. A card that is at hand is asked instead.
   constexpr Clusters kOf114{0, 114, 57, 36, 28, 21, 15, 14, 14}, kOf78{0, 78, 39, 25, 18, 14, 11, 7, 7};
+  constexpr Clusters kOf148{0, 148, 74, 47, 35, 27, 23, 16, 16}, kOf170{0, 170, 85, 52, 41, 30, 22, 22, 8};
   // A variant comes after its model.
   static const std::vector<Device> cards{
       {"H100", 90, 132, kHopperSharedBytes, 3.35e6, kOf132, {1, true}},
@@ -56,10 +58,10 @@ const std::vector<Device>& known_cards() {
       {"H20 3e", 90, 78, kHopperSharedBytes, 4.8e6, kOf78, {0.25}},
       {"GH200", 90, 132, kHopperSharedBytes, 4.0e6, kOf132},
       {"GH200 HBM3e", 90, 132, kHopperSharedBytes, 4.9e6, kOf132},
-      {"A100", 80, 108, 163 * 1024, 2.0e6, {0, 108}},
-      {"RTX 4090", 89, 128, 99 * 1024, 1.0e6, {0, 128}},
-      {"B200", 100, 148, 227 * 1024, 8.0e6, {0, 148}},
-      {"RTX 5090", 120, 170, 99 * 1024, 1.8e6, {0, 170}},
+      {"A100", 80, 108, 163 * 1024, 2.0e6, {0, 108}, {0.7}},
+      {"RTX 4090", 89, 128, 99 * 1024, 1.0e6, {0, 128}, {0.33}},
+      {"B200", 100, 148, 227 * 1024, 8.0e6, kOf148},
+      {"RTX 5090", 120, 170, 99 * 1024, 1.8e6, kOf170, {0.33}},
   };
   return cards;
 }
@@ -70,6 +72,28 @@ const Device* find_card(std::string_view name) {
   const auto found = std::find_if(cards.rbegin(), cards.rend(),
                                   [&](const Device& card) { return is_called(words_of(card.name), words); });
   return found != cards.rend() ? &*found : nullptr;
+}
+
+Device posing_as(Device device, const Device& card) {
+  device.name += " posing as " + card.name;
+  device.usable &= card.usable;
+  device.shared_bytes = std::min(device.shared_bytes, card.shared_bytes);
+  if (!device.has(kClusters)) device.clusters = {0, device.sms};
+  device.tuning.favours_direct_streams &= card.tuning.favours_direct_streams;
+  return device;
+}
+
+Device as_the_user_allows(Device device) {
+  const char* value = std::getenv("HOTGEMM_UNPROVEN_KERNELS");  // NOLINT(concurrency-mt-unsafe)
+  const Words words = words_of(value != nullptr ? value : "");
+  const auto is_one_of = [&](const Words& spellings) {
+    return words.size() == 1 && std::find(spellings.begin(), spellings.end(), words[0]) != spellings.end();
+  };
+  if (words.empty() || is_one_of({"0", "FALSE", "NO", "OFF"})) return device;
+  require(is_one_of({"1", "TRUE", "YES", "ON"}),
+          "HOTGEMM_UNPROVEN_KERNELS must be 1 or 0 (or true, yes, on, false, no, off), but is \"", value, '"');
+  device.usable |= capabilities_of(device.capability) & kUnproven;
+  return device;
 }
 
 void require_supported(const Device& device) {

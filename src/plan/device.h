@@ -13,19 +13,20 @@ namespace hotgemm {
 constexpr int kMaxCluster = 8;
 
 // What a kernel may use. It must be in the hardware, and in the code that was compiled for it.
-enum Capability : uint8_t { kTma = 1, kClusters = 2, kDependentLaunch = 4, kWgmma = 8 };
+enum Capability : uint8_t { kTma = 1, kClusters = 2, kDependentLaunch = 4, kWgmma = 8, kTcgen05 = 16 };
 
-// Those of the hardware, for a compute capability such as 90.
-constexpr unsigned hardware_capabilities(int sm) {
-  return (sm >= 90 ? kTma | kClusters | kDependentLaunch : 0) | (sm == 90 ? kWgmma : 0);
+// Those whose kernels no GPU has run. A device has them only where the user has asked for that.
+constexpr unsigned kUnproven = kTcgen05;
+
+// Those of a compute capability such as 90. src/CMakeLists.txt builds code for each that uses them all.
+constexpr unsigned capabilities_of(int sm) {
+  return (sm >= 90 ? kTma | kClusters | kDependentLaunch : 0) | (sm == 90 ? kWgmma : 0) |
+         (sm / 10 == 10 ? kTcgen05 : 0);
 }
-
-// Those of the library's code there. Only the code for sm_90a uses any: see <hotgemm/ptx/target.cuh>.
-constexpr unsigned compiled_capabilities(int sm) { return sm == 90 ? hardware_capabilities(sm) : 0; }
 
 // What sets a model of card apart, and CUDA does not report. It is known by the card's name.
 struct Tuning {
-  double tensor_rate = 1;  // of one SM in one clock, over an H100's
+  double tensor_rate = 1;  // of one SM, over an H100's with the same instruction
   // Whether whole layers were measured to gain from small direct blocks on a long gated stream. An H200's lose by them.
   bool favours_direct_streams = false;
 };
@@ -39,7 +40,7 @@ struct Device {
   // How many clusters of each size run at once, at one block an SM. A cluster stays inside one GPC, which strands SMs.
   std::array<int, kMaxCluster + 1> clusters{};
   Tuning tuning{};
-  unsigned usable = hardware_capabilities(capability) & compiled_capabilities(capability);
+  unsigned usable = capabilities_of(capability) & ~kUnproven;
 
   [[nodiscard]] bool has(unsigned capabilities) const { return (usable & capabilities) == capabilities; }
 
@@ -49,6 +50,12 @@ struct Device {
                       tuning.favours_direct_streams);
   }
 };
+
+// `device` with no capability and no shared memory that `card` lacks. It keeps its SMs and its DRAM.
+Device posing_as(Device device, const Device& card);
+
+// `device`, with its unproven capabilities too if HOTGEMM_UNPROVEN_KERNELS is on.
+Device as_the_user_allows(Device device);
 
 // Throws for a card that has no kernels.
 void require_supported(const Device& device);

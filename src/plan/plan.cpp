@@ -40,6 +40,8 @@ Scratch lay_out_scratch(const Choice& choice, const Shape& shape) {
   if (needs_relayout(choice, shape, true)) {
     scratch.relaid_weight = scratch.take(int64_t{shape.n} * (shape.weight_batched ? shape.batch : 1), row_bytes);
   }
+  if (choice.splits_through_scratch())
+    scratch.slices = scratch.take(choice.split * tokens, round_up(int64_t{shape.n}, 4) * 4);
   return scratch;
 }
 
@@ -63,9 +65,9 @@ const char* flaw_in_grouping(const Plan& plan, const Shape& shape) {
 const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
   const KernelInfo& kernel = plan.info();
   if (kernel.format != shape.format) return "the kernel is for another format";
-  if (!kernel.host().takes(shape, device)) return "only portable can run this";
+  if (!kernel.host().takes(shape, device)) return "the kernel's family cannot run this on this card";
   if (const char* flaw = flaw_in_grouping(plan, shape)) return flaw;
-  if (std::min({plan.rows, plan.cluster(), plan.k_partitions, plan.epilogue_warpgroups, plan.band}) < 1) {
+  if (std::min({plan.rows, plan.split, plan.cluster(), plan.k_partitions, plan.epilogue_warpgroups, plan.band}) < 1) {
     return "a count is 0";
   }
   if (kernel.rows != 0 && plan.rows != kernel.rows) return "the kernel has another number of rows";
@@ -98,10 +100,14 @@ int usable_sms(const Shape& shape, const Device& device) {
   return shape.sm_limit > 0 ? std::min(shape.sm_limit, device.sms) : device.sms;
 }
 
-bool suits_wgmma_families(const Shape& shape, const Device& device) {
+bool suits_tma_families(const Shape& shape, const Device& device) {
   // With scales in the ring, both halves of a gated weight must start on whole fragments.
   const bool awkward_gate = shape.gated && shape.format->has_inner_scales() && shape.n % 16 != 0;
-  return device.has(kTma | kWgmma | kClusters) && !shape.portable && shape.k > 0 && !awkward_gate;
+  return device.has(kTma | kClusters) && !shape.portable && shape.k > 0 && !awkward_gate;
+}
+
+bool suits_wgmma_families(const Shape& shape, const Device& device) {
+  return device.has(kWgmma) && suits_tma_families(shape, device);
 }
 
 StepLayout step_layout(const Choice& choice, const Shape& shape) {

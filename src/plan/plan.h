@@ -17,7 +17,7 @@ struct Region {
 };
 
 struct Scratch {
-  Region prepared_x, x_scales, relaid_x, relaid_weight;
+  Region prepared_x, x_scales, relaid_x, relaid_weight, slices;
   int64_t bytes = 0;
 
   Region take(int64_t rows, int64_t row_bytes) {
@@ -53,7 +53,8 @@ struct StepLayout {
 
 StepLayout step_layout(const Choice& choice, const Shape& shape);
 
-// Whether the families that use TMA and wgmma can take this shape at all.
+// Whether the families that use TMA, and those that use wgmma too, can take this shape at all.
+bool suits_tma_families(const Shape& shape, const Device& device);
 bool suits_wgmma_families(const Shape& shape, const Device& device);
 
 int usable_sms(const Shape& shape, const Device& device);

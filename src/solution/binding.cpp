@@ -1,6 +1,7 @@
 // The entry point of an exported solution. It avoids <torch/extension.h>, which would double the time of the build.
 #include <ATen/core/Tensor.h>
 #include <ATen/cuda/EmptyTensor.h>
+#include <ATen/ops/mm.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/csrc/Exceptions.h>
@@ -59,10 +60,11 @@ at::Tensor run(const at::Tensor& a, const at::Tensor& b) {
   problem.weight = matrix_of(weight);
   problem.out = matrix_of(c);
   const SolutionProduct product(problem);
-  if (product.misses_hopper_code()) {
-    TORCH_WARN_ONCE("hotgemm: this solution was not built for sm_90a, so it runs without TMA and wgmma. It is right, ",
-                    "but slow. Set TORCH_CUDA_ARCH_LIST=9.0a and build it again.");
+  if (product.misses_its_target()) {
+    TORCH_WARN_ONCE("hotgemm: this solution was built without this GPU's own instructions, so it leaves most products ",
+                    "to cuBLAS. Set TORCH_CUDA_ARCH_LIST to 9.0a for Hopper or 10.0a for a B200, and build it again.");
   }
+  if (product.is_left_to_cublas()) return at::mm_out(c, x, weight.t());
   const int64_t bytes = product.plan().scratch.bytes;
   const at::Tensor scratch = bytes > 0 ? empty({bytes}, at::kByte, a.device()) : at::Tensor();
   product.enqueue(bytes > 0 ? scratch.data_ptr() : nullptr, c10::cuda::getCurrentCUDAStream().stream());

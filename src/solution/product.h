@@ -10,10 +10,12 @@ class SolutionProduct {
   // The problem is valid and not empty.
   explicit SolutionProduct(const hotgemm_problem& problem);
 
+  // If so, there is no plan, and nothing to enqueue.
+  [[nodiscard]] bool is_left_to_cublas() const { return plan_ == nullptr; }
   [[nodiscard]] const Plan& plan() const { return *plan_; }
 
-  // Whether this is a Hopper GPU that has to make do with the portable kernels.
-  [[nodiscard]] bool misses_hopper_code() const { return misses_hopper_code_; }
+  // Whether the solution has kernels for this GPU's tensor cores, but was compiled without their instructions.
+  [[nodiscard]] bool misses_its_target() const { return misses_its_target_; }
 
   void enqueue(void* scratch, void* stream) const;
 
@@ -22,7 +24,7 @@ class SolutionProduct {
   Shape shape_;
   const Device* device_;
   const Plan* plan_;
-  bool misses_hopper_code_;
+  bool misses_its_target_;
 };
 
 }  // namespace hotgemm

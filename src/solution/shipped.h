@@ -15,7 +15,7 @@ struct Shipped {
 
 bool is_shipped(const std::string& name);
 
-// False after a build for plain sm_90, whose Hopper kernels only trap.
-bool has_hopper_code();
+// Those of the code that the current device runs. After a build for plain sm_90, wgmma only traps.
+unsigned compiled_capabilities();
 
 }  // namespace hotgemm

@@ -23,7 +23,8 @@ namespace backend {
 
 // Why nothing can run here, if so.
 std::optional<std::string> unavailable();
-bool has_hopper();
+bool has_hopper();  // and does not pose as another card
+bool is_twin();
 
 // Starts a run: forgets what the last one declared, and seeds the twin's scheduler.
 void begin(const Card& card, uint64_t seed);

@@ -1,5 +1,6 @@
 #include <cuda_runtime_api.h>
 
+#include <cstdlib>
 #include <limits>
 #include <stdexcept>
 
@@ -24,8 +25,10 @@ std::optional<std::string> unavailable() {
 bool has_hopper() {
   int major = 0;
   check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0));
-  return major == 9;
+  return major == 9 && std::getenv("HOTGEMM_POSE_AS") == nullptr;  // NOLINT(concurrency-mt-unsafe)
 }
+
+bool is_twin() { return false; }
 
 void begin(const Card& /*card*/, uint64_t /*seed*/) {
   // Giving memory back to the driver after every run would take most of the tests' time.

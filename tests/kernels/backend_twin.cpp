@@ -11,6 +11,7 @@ constexpr std::align_val_t kAlignment{256};
 
 std::optional<std::string> unavailable() { return std::nullopt; }
 bool has_hopper() { return true; }
+bool is_twin() { return true; }
 
 void begin(const Card& card, uint64_t seed) {
   hotgemm_twin_set_device(card.capability, card.sms, card.shared_bytes, nullptr);

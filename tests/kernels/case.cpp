@@ -126,4 +126,9 @@ void draw_options(Random& random, Case& c) {
   c.safe_launch_order = random.one_in(2);
 }
 
+void draw_other_card(Random& random, Case& c) {
+  c.card = random.among<Card>({{80, 108, 163 << 10}, {89, 128, 99 << 10}, {100, 148, 227 << 10}, {120, 170, 99 << 10}});
+  if (random.one_in(3)) c.card.sms = 10;
+}
+
 }  // namespace hotgemm::test

@@ -77,5 +77,6 @@ void draw_linear_epilogue(Random& random, Case& c);
 void draw_fused_epilogue(Random& random, Case& c);
 void draw_weight_format(Random& random, Case& c);
 void draw_options(Random& random, Case& c);
+void draw_other_card(Random& random, Case& c);
 
 }  // namespace hotgemm::test

@@ -7,13 +7,17 @@
 namespace hotgemm::test {
 namespace {
 
-class Chain : public DeviceTest, public testing::WithParamInterface<int> {};
+class Chain : public DeviceTest, public testing::WithParamInterface<std::tuple<int, int>> {};
 
 // Each link moves every column one place left, between two buffers. An early read or write breaks the rotation.
 TEST_P(Chain, EachProductSeesTheLastOnesOutput) {
   constexpr int kLinks = 5;
   constexpr int kWidth = 384;
-  const Case c{.m = GetParam(), .n = kWidth, .k = kWidth, .constant_weight = true};
+  const Case c{.m = std::get<0>(GetParam()),
+               .n = kWidth,
+               .k = kWidth,
+               .constant_weight = true,
+               .card = {.capability = std::get<1>(GetParam())}};
   const std::vector<float> start = draw_values(c).x;
   std::vector<float> rotation(size_t{kWidth} * kWidth);
   for (int row = 0; row < kWidth; ++row) rotation[row * kWidth + (row + 1) % kWidth] = 1;
@@ -34,15 +38,19 @@ TEST_P(Chain, EachProductSeesTheLastOnesOutput) {
 
     hotgemm_problem problem{sizeof(problem), 1, c.m, c.n, c.k, 1, 0, first.view(), weight.view(), {}, second.view()};
     const hotgemm_options options{.size = sizeof(options), .constant_weight = 1, .plan = plan.text.c_str()};
+    size_t bytes = 0;
+    ASSERT_EQ(hotgemm_scratch_bytes(&problem, &options, &bytes), HOTGEMM_OK) << hotgemm_last_error();
+    const Buffer scratch(bytes);
+    scratch.upload(Access::kOutput);
     for (int link = 0; link < kLinks; ++link, std::swap(problem.x, problem.out)) {
-      ASSERT_EQ(hotgemm_gemm(&problem, &options, nullptr, 0, nullptr), HOTGEMM_OK) << hotgemm_last_error();
+      ASSERT_EQ(hotgemm_gemm(&problem, &options, scratch.device(), bytes, nullptr), HOTGEMM_OK) << hotgemm_last_error();
     }
     ASSERT_EQ(backend::finish(), std::nullopt);
     EXPECT_TRUE(second.download() == expected);
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Rows, Chain, testing::Values(3, 40, 140), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Rows, Chain, testing::Combine(testing::Values(3, 40, 140), testing::Values(90, 100)));
 
 }  // namespace
 }  // namespace hotgemm::test

@@ -1,4 +1,5 @@
 // Every ordinary kernel in hotgemm_build_info, in each of the ways that the planner launches it.
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -23,7 +24,13 @@ Case survey_case(uint64_t seed) {
   c.constant_weight = random.one_in(2);
   c.portable = random.one_in(10);
   c.safe_launch_order = random.one_in(2);
+  if (seed % 8 == 7) c.card.capability = 100;
   return c;
+}
+
+// The twin can be any card. Of GPUs, only Hopper is known to take all that it is offered.
+bool must_come_up(const std::string& kernel_or_family) {
+  return kernel_or_family.starts_with("tcgen05") ? backend::is_twin() : backend::has_hopper();
 }
 
 struct Sample {
@@ -45,9 +52,11 @@ std::vector<std::string> traits_of(const Case& c, const Plan& plan) {
     traits.emplace_back(c.norm_gain ? "fused prologue, normed" : "fused prologue");
   }
   if (c.beta != 0 || c.residual || c.residual_is_out) traits.emplace_back("an addend");
+  if (plan.split > 1 && plan.family == "portable" && c.is_gated()) traits.emplace_back("split and gated");
   if (plan.split > 1 && plan.share[0] * plan.share[1] > 1) traits.emplace_back("split with multicast");
   if (rounds) traits.emplace_back(plain_output ? "several tiles a block, plain output" : "several tiles a block");
-  if (plan.family == "swapped" && plan.tile[0] % 64 != 0) traits.emplace_back("a short group of rows");
+  if ((plan.family == "swapped" || plan.family == "tcgen05") && plan.tile[0] % 64 != 0)
+    traits.emplace_back("a short group of rows");
   if (c.m > plan.tile[1] && c.m % plan.tile[1] != 0) traits.emplace_back("a ragged last tile of tokens");
   if (c.n > plan.tile[0] && c.n % plan.tile[0] != 0) traits.emplace_back("a ragged last tile of rows");
   if (plan.family == "upright" && c.is_gated() && c.n > plan.tile[0]) traits.emplace_back("several gated tiles");
@@ -65,7 +74,7 @@ using Survey = std::map<std::string, Samples>;  // by kernel
 Survey take_survey() {
   constexpr int kFewestProblems = 1000;
   constexpr int kMostProblems = 10000;
-  const size_t kernels = backend::has_hopper() ? compiled_kernels(false).size() : 0;
+  const size_t kernels = std::ranges::count_if(compiled_kernels(false), must_come_up);
   Survey survey;
   std::map<std::string, int> seen;
   Random random(0);
@@ -99,7 +108,7 @@ class Kernel : public DeviceTest, public testing::WithParamInterface<std::string
 TEST_P(Kernel, IsRight) {
   const auto found = survey().find(GetParam());
   if (found == survey().end()) {
-    if (!backend::has_hopper()) GTEST_SKIP() << "this kernel needs Hopper";
+    if (!must_come_up(GetParam())) GTEST_SKIP() << "this kernel needs another card";
     FAIL() << "the planner offers this kernel for no problem that survey_case draws";
   }
   std::set<std::string> covered;
@@ -113,7 +122,6 @@ INSTANTIATE_TEST_SUITE_P(Every, Kernel, testing::ValuesIn(compiled_kernels(false
 class Smoke : public DeviceTest, public testing::WithParamInterface<std::string> {};
 
 TEST_P(Smoke, EveryTraitAndFormat) {
-  if (GetParam() != "portable" && !backend::has_hopper()) GTEST_SKIP() << "this family needs Hopper";
   std::set<std::string> covered;
   for (const auto& [kernel, samples] : survey()) {
     const Sample& any = samples.begin()->second;
@@ -123,10 +131,11 @@ TEST_P(Smoke, EveryTraitAndFormat) {
       EXPECT_TRUE(Product(any.problem).is_right(any.plan.text));
     }
   }
+  if (covered.empty() && !must_come_up(GetParam())) GTEST_SKIP() << "this family needs another card";
   EXPECT_FALSE(covered.empty());
 }
 
-INSTANTIATE_TEST_SUITE_P(Family, Smoke, testing::Values("direct", "swapped", "wide", "upright", "portable"),
+INSTANTIATE_TEST_SUITE_P(Family, Smoke, testing::Values("direct", "swapped", "wide", "upright", "portable", "tcgen05"),
                          [](const auto& family) { return family.param; });
 
 }  // namespace

@@ -34,6 +34,7 @@ GroupedCase draw_case(uint64_t seed) {
   draw_weight_format(random, c);
   draw_options(random, c);
   c.portable = random.one_in(10);
+  if (seed % 8 == 7) draw_other_card(random, c);
   return {c, offsets, random.among({HOTGEMM_I32, HOTGEMM_I64})};
 }
 

@@ -228,6 +228,14 @@ TEST_P(Property, Portable) {
   check();
 }
 
+TEST_P(Property, OtherCards) {
+  draw_sizes(random.among({16, 200}), 300, 1500);
+  draw_other_card(random, c);
+  if (random.one_in(3)) draw_aligned_layouts(random, c);
+  random.one_in(3) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
+  check();
+}
+
 // Truncation, which is what the tensor cores do by themselves, would bias every sum towards zero.
 TEST_P(Property, Tf32RoundsToNearest) {
   draw_sizes(200, 200, 100);
@@ -284,6 +292,7 @@ TEST_P(Property, BatchInvariantRowsKeepTheirBits) {
   draw_sizes(1, 200, 1500);
   c.m = random.between(20, 400);
   c.out_dtype = HOTGEMM_F32;
+  if (GetParam() % 4 == 3) draw_other_card(random, c);
   check_batch_invariance();
 }
 

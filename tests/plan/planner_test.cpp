@@ -168,7 +168,9 @@ TEST(Planner, EveryShapeHasAPlanThatFitsEveryCardAndLimit) {
     SCOPED_TRACE(concat(shape.m, 'x', shape.n, 'x', shape.k, " on ", card.name, ": ", to_text(plan)));
     EXPECT_LE(plan.shared_bytes, card.shared_bytes);
     EXPECT_GT(plan.predicted_us, 0);
-    EXPECT_TRUE(card.has(kWgmma) || plan.info().family == Family::kPortable);
+    const Family family = plan.info().family;
+    EXPECT_TRUE(card.has(kWgmma) || family == Family::kPortable || family == Family::kDirect ||
+                (family == Family::kNarrow && card.has(kTma)));
     EXPECT_TRUE(shape.sm_limit == 0 || shape.sm_limit >= card.sms || plan.blocks <= shape.sm_limit);
     EXPECT_EQ(to_text(named_plan(to_text(plan), shape, card)), to_text(plan));
   }

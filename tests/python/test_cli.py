@@ -194,7 +194,7 @@ class TestCode:
         assert re.search(r"HGMMA\.\w+\.F32\.BF16", text)
 
     def test_ptx_is_the_chosen_kernels_alone_and_whole(self, code):
-        if "compute_80" not in capi.build_info()["architectures"]:
+        if "compute_90" not in capi.build_info()["architectures"]:
             pytest.skip("this build has no PTX")
         text = code(4096, 4096, 4096, "--card", "A100", "--dtype", "tf32", "--ptx")
         assert text.count(".entry") == text.count(".target") > 0

@@ -74,8 +74,17 @@ def test_ships_the_planners_choice_for_any_m_and_no_other_format(export, sources
     weight = torch.empty(4096, 14336, dtype=torch.float16, device="meta")
     for m in (1, 7, 16, 35, 172, 289, 972, 2053, 2379, 8828, 16294, 100_000):
         for card in ("H100", "H200", "B200"):
-            assert hotgemm.explain(weight.new_empty(m, 14336), weight, card=card)["kernel"] in shipped
+            kernel = hotgemm.explain(weight.new_empty(m, 14336), weight, card=card)["kernel"]
+            assert kernel == "pytorch" if card == "B200" and m > 16 else kernel in shipped
     assert all("_f16_" in kernel for kernel in shipped)
+
+
+def test_ships_the_unproven_kernels_only_under_their_flag(export, sources, few_sizes, monkeypatch):
+    monkeypatch.setenv("HOTGEMM_UNPROVEN_KERNELS", "1")
+    assert not any(kernel.startswith("tcgen05") for kernel in kernels_of(export(gemm())))
+    assert {"tcgen05_f16_16", "tcgen05_f16_256"} < kernels_of(export(gemm(), unproven_kernels=True))
+    with pytest.raises(ValueError, match="float16 and bfloat16"):
+        export(gemm(dtype="float32"), unproven_kernels=True)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +111,7 @@ def test_the_cuda_solution_builds(export, build, sources, few_sizes, monkeypatch
     on_gpu = torch.cuda.is_available()
     on_other_gpu = on_gpu and torch.cuda.get_device_capability() != (9, 0)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "" if on_other_gpu else "9.0a")
-    run = build(gemm(), export(gemm()))
+    run = build(gemm(), export(gemm(), unproven_kernels=True))
     a, b = (torch.randint(-2, 3, (rows, 512)).half() for rows in (300, 256))
     with pytest.raises(RuntimeError, match="must be on one GPU"):
         run(a, b)

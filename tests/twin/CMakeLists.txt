@@ -17,7 +17,7 @@ function(add_twin name)
   target_link_options(${name}_headers INTERFACE ${ARGN})
 
   add_library(${name}_core OBJECT barrier.cpp driver.cpp fiber.cpp machine.cpp memory.cpp numbers.cpp tensor_core.cpp
-                                  thread.cpp tma.cpp)
+                                  tensor_memory.cpp thread.cpp tma.cpp)
   target_compile_features(${name}_core PUBLIC cxx_std_20)
   target_compile_options(${name}_core PRIVATE -O2)
   target_link_libraries(${name}_core PUBLIC ${name}_headers Boost::context)
@@ -39,7 +39,7 @@ add_twin(twin)
 add_twin(twin_sanitized -fsanitize=address,undefined -fno-sanitize-recover=all -g1)
 target_compile_definitions(twin_sanitized_core PRIVATE HOTGEMM_TWIN_SANITIZED)
 
-add_executable(twin_self_tests self_test.cpp)
+add_executable(twin_self_tests self_test.cpp tensor_memory_test.cpp)
 target_compile_options(twin_self_tests PRIVATE -O0)
 target_link_libraries(twin_self_tests PRIVATE twin_core GTest::gmock GTest::gtest_main)
 add_test(NAME twin_self COMMAND twin_self_tests)

@@ -66,20 +66,20 @@ void barrier_init(SharedAddress barrier, int arrivals) {
 }
 
 void fence_barrier_init() {
-  require_hopper("fence.mbarrier_init");
+  require_sm90("fence.mbarrier_init");
   for (Mbarrier& barrier : this_block().mbarriers) barrier.fenced |= barrier.initializer == this_thread().warp;
 }
 
 void barrier_arrive(SharedAddress barrier) { local(barrier).mbarrier().arrive(); }
 
 void barrier_arrive(ClusterAddress barrier) {
-  require_hopper("mbarrier.arrive.shared::cluster");
+  require_sm90("mbarrier.arrive.shared::cluster");
   yield();  // gives the other block its chance to leave too early
   remote(barrier).mbarrier().arrive();
 }
 
 void barrier_expect(SharedAddress barrier, int bytes) {
-  require_hopper("mbarrier.arrive.expect_tx");
+  require_sm90("mbarrier.arrive.expect_tx");
   if (bytes < 0 || bytes > kMaxCount) fail("an mbarrier cannot expect ", bytes, " bytes");
   Mbarrier& state = local(barrier).mbarrier();
   state.missing_bytes += bytes;
@@ -87,7 +87,7 @@ void barrier_expect(SharedAddress barrier, int bytes) {
 }
 
 void barrier_wait(SharedAddress barrier, int parity) {
-  require_hopper("mbarrier.try_wait");
+  require_sm90("mbarrier.try_wait");
   if (parity != 0 && parity != 1) fail("a parity is 0 or 1, not ", parity);
   Mbarrier& state = local(barrier).mbarrier();
   state.sleepers.wait_until([&] { return state.phase % 2 != parity; }, [&] { return describe(state); });

@@ -14,6 +14,7 @@ namespace {
 
 Device make_device(int capability, int sms, int shared_bytes, const int* clusters) {
   Device device{"CPU twin", capability, sms, shared_bytes, 3.35e6};
+  device.usable = capabilities_of(capability);  // proven or not
   for (int size = 1; size <= (device.has(kClusters) ? kMaxCluster : 1); ++size) {
     device.clusters[size] = clusters ? clusters[size] : sms / size;
   }

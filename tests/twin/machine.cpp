@@ -46,6 +46,11 @@ void wait_for_work(const std::function<void()>& work) {
   suspend();
 }
 
+void require_sm90(const char* instruction) {
+  const Device& device = this_cluster().launch.device;
+  if (device.capability < 90) fail(instruction, " traps on sm_", device.capability);
+}
+
 void require_hopper(const char* instruction) {
   const Device& device = this_cluster().launch.device;
   if (device.capability != 90) fail(instruction, " traps on sm_", device.capability);
@@ -195,6 +200,7 @@ void Cluster::exit_thread(Thread& thread) {
   if (thread.copy_groups.finished < thread.copy_groups.issued) fail("exits with a cp.async in flight");
   if (thread.store_groups.finished < thread.store_groups.issued) fail("exits with a TMA store in flight");
   if (thread.wgmma_groups.finished < thread.wgmma_groups.issued) fail("exits with a wgmma in flight");
+  if (!thread.tcgen05.queue.empty() || !thread.tcgen05.loads.empty()) fail("exits with tcgen05 work in flight");
 
   // Barriers among everyone stop counting on a thread that has gone.
   --live_threads;
@@ -205,6 +211,7 @@ void Cluster::exit_thread(Thread& thread) {
   release_if_complete(block.named_barriers[0], --block.live_warps);
   if (block.live_warps > 0) return;
 
+  if (!block.tensor_memory.allocations.empty()) fail("the block exits without freeing its tensor memory");
   if (block.incoming_copies > 0) fail("the block exits with copies into its shared memory in flight");
   if (launch.grid.overlap && !block.waited_for_previous_grid) fail("the block exits without wait_for_previous_grid");
 }

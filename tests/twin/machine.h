@@ -14,6 +14,7 @@
 #include "launch/driver.h"
 #include "plan/error.h"
 #include "stream.h"
+#include "tensor_memory.h"
 
 namespace hotgemm::twin {
 
@@ -78,6 +79,7 @@ struct Thread {
   CommitGroups copy_groups, store_groups, wgmma_groups;
   std::vector<Copy> copies;
   std::vector<std::function<void()>> stores;
+  Tcgen05Work tcgen05;
 
   [[nodiscard]] int lane() const { return index % kWarpThreads; }
 };
@@ -155,7 +157,8 @@ struct Block {
   std::array<NamedBarrier, 16> named_barriers;
   int incoming_copies = 0;
   int cluster_waits = 0;  // the most that any of its threads has passed
-  bool waited_for_previous_grid = false;
+  bool waited_for_previous_grid = false, triggered = false;
+  TensorMemory tensor_memory;
   int free_registers = 0;  // for each lane of one warp
   Sleepers register_sleepers;
 };
@@ -225,6 +228,7 @@ void yield();
 // Sleeps until the scheduler has done `work`.
 void wait_for_work(const std::function<void()>& work);
 
+void require_sm90(const char* instruction);  // or any later card
 void require_hopper(const char* instruction);
 void release_if_complete(NamedBarrier& barrier, int warps);
 

@@ -168,7 +168,7 @@ uint4 load_matrices(SharedAddress row, bool transpose) {
 }
 
 void store_matrices(SharedAddress row, uint4 v, bool transpose) {
-  require_hopper("stmatrix");
+  require_sm90("stmatrix");
   MatrixLane mine{row, std::bit_cast<decltype(MatrixLane::pairs)>(v)};
   converge("stmatrix", mine, [&](const auto& lanes) {
     for (int lane = 0; lane < kWarpThreads; ++lane) {
@@ -189,12 +189,12 @@ using namespace twin;
 SharedAddress shared_base() { return this_block().rank << kRankShift | kSharedStart; }
 
 ClusterAddress in_block(SharedAddress address, int rank) {
-  require_hopper("mapa");
+  require_sm90("mapa");
   return ClusterAddress{static_cast<uint32_t>(rank) << kRankShift | local(address).offset};
 }
 
 void store_async(ClusterAddress to, float4 value, ClusterAddress barrier) {
-  require_hopper("st.async");
+  require_sm90("st.async");
   const Place place = remote(to);
   send(place, sizeof(value), remote(barrier),
        [=] { std::memcpy(place.bytes(sizeof(value), sizeof(value)), &value, sizeof(value)); });

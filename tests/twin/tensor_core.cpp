@@ -1,4 +1,6 @@
 // mma.sync and wgmma. Both come down to a warp's 16 rows times 8 columns, over 32 bytes of K.
+#include "tensor_core.h"
+
 #include <algorithm>
 #include <tuple>
 
@@ -102,7 +104,7 @@ class Descriptor {
   }
 
   [[nodiscard]] const std::byte* chunk(uint32_t offset) const {
-    return Place{block_, swizzled(start_ + offset, span_)}.async_chunk("wgmma", fence_);
+    return Place{block_, swizzled(start_ + offset, span_)}.async_chunk("a tensor core", fence_);
   }
 
   Block& block_;
@@ -168,6 +170,23 @@ Warpgroup& this_warpgroup() {
 }
 
 }  // namespace
+
+void multiply_into_columns(Block& block, const WgmmaShape& shape, uint64_t proxy_fence, int rows, float* sums) {
+  dispatch(shape.type, [&]<Type kType> {
+    std::vector<Slice<kType, 8>> b(shape.columns / 8);
+    for (int i = 0; auto& each : b) each = Descriptor(block, shape.b, false, proxy_fence).slice<kType, 8>(8 * i++);
+    for (int first_row = 0; first_row < rows; first_row += kRows) {
+      const Slice<kType, kRows> a = Descriptor(block, shape.a, false, proxy_fence).slice<kType, kRows>(first_row);
+      for (int column = 0; column < shape.columns; ++column) {
+        float* to = sums + column * rows + first_row;
+        if (!shape.accumulate) std::fill_n(to, kRows, 0);
+        for (int k = 0; k < depth(kType); ++k) {
+          for (int row = 0; row < kRows; ++row) to[row] += a[k][row] * b[column / 8][k][column % 8];
+        }
+      }
+    }
+  });
+}
 
 void mma(Type type, void* d, uint4 a, uint2 b) {
   struct {

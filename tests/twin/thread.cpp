@@ -95,7 +95,7 @@ uint32_t warp_max(uint32_t value) {
 }
 
 bool elect_one() {
-  require_hopper("elect.sync");
+  require_sm90("elect.sync");
   bool elected = false;
   converge("elect.sync", elected, [](const auto& lanes) { lanes(std::countr_zero(this_thread().warp->live)) = true; });
   return elected;
@@ -111,14 +111,14 @@ void sync_threads(int id, int threads) { sync_named(id, warps_at_barrier(id, thr
 void arrive_threads(int id, int threads) { sync_named(id, warps_at_barrier(id, threads), false); }
 
 void cluster_arrive() {
-  require_hopper("barrier.cluster");
+  require_sm90("barrier.cluster");
   Thread& thread = this_thread();
   if (thread.cluster_arrivals++ != thread.cluster_waits) fail("arrives at the cluster barrier twice without waiting");
   this_cluster().arrive();
 }
 
 void cluster_wait() {
-  require_hopper("barrier.cluster");
+  require_sm90("barrier.cluster");
   Thread& thread = this_thread();
   Cluster& cluster = this_cluster();
   if (++thread.cluster_waits != thread.cluster_arrivals) fail("waits at the cluster barrier without having arrived");
@@ -137,6 +137,7 @@ void wait_for_previous_grid() {
 }
 
 void let_next_grid_start() {
+  this_block().triggered = true;
   if (!has_waited()) this_cluster().launch.stream.note_early_trigger();
 }
 

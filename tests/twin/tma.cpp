@@ -41,7 +41,7 @@ uint32_t element_bytes(CUtensorMapDataType type) {
 }
 
 Map decode(const CUtensorMap& opaque) {
-  require_hopper("TMA");
+  require_sm90("TMA");
   Map map{};
   std::memcpy(static_cast<void*>(&map), &opaque, sizeof(map));
   if (map.signature != kMapSignature) fail("uses a tensor map that was never encoded");
@@ -138,7 +138,7 @@ void start_load(const Box& box, Place tile, Place barrier) {
 }  // namespace
 
 void tma_store_wait(int pending) {
-  require_hopper("cp.async.bulk.wait_group");
+  require_sm90("cp.async.bulk.wait_group");
   Thread& thread = this_thread();
   CommitGroups& groups = thread.store_groups;
   while (groups.finished < groups.due(pending)) {
@@ -189,7 +189,7 @@ namespace hotgemm::ptx {
 
 using namespace twin;
 
-void prefetch_tensor_map(const CUtensorMap& /*map*/) { require_hopper("prefetch.tensormap"); }
+void prefetch_tensor_map(const CUtensorMap& /*map*/) { require_sm90("prefetch.tensormap"); }
 
 void tma_load(SharedAddress to, const CUtensorMap& map, int3 at, SharedAddress barrier, Eviction /*eviction*/) {
   start_load({map, at}, local(to), local(barrier));
@@ -202,6 +202,7 @@ void tma_load(SharedAddress to, const CUtensorMap& map, int4 at, SharedAddress b
 void tma_multicast(SharedAddress to, const CUtensorMap& map, int4 at, SharedAddress barrier, Eviction /*eviction*/,
                    uint16_t ranks) {
   const Box box(map, at);
+  require_hopper("a TMA multicast");
   if (ranks == 0) fail("a multicast to no block");
   for (uint32_t left = ranks; left != 0; left &= left - 1) {
     const int rank = std::countr_zero(left);
@@ -227,12 +228,12 @@ void tma_store(const CUtensorMap& map, int3 at, SharedAddress from) {
 }
 
 void tma_store_commit() {
-  require_hopper("cp.async.bulk.commit_group");
+  require_sm90("cp.async.bulk.commit_group");
   this_thread().store_groups.commit();
 }
 
 void fence_async_proxy() {
-  require_hopper("fence.proxy.async");
+  require_sm90("fence.proxy.async");
   Thread& thread = this_thread();
   thread.proxy_fence = ++this_block().clock;
   for (const uint32_t chunk : std::exchange(thread.unfenced_reads, {})) --this_block().accesses[chunk].unfenced_reads;

@@ -10,7 +10,9 @@ GRANULE = 8  # in which a thread's registers are allocated
 
 def main() -> None:
     build = capi.build_info()
-    counts = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", disassembly.cuobjdump("--dump-resource-usage")))
+    modules = disassembly.cuobjdump("--dump-resource-usage").split("arch = ")
+    for_hopper = "".join(module for module in modules if module.startswith("sm_90"))
+    counts = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", for_hopper))
     print(f"// Written by tools/tune/registers.py, from a build with CUDA {build['cuda']}.")
     for kernel in build["kernels"]:
         if kernel.startswith(("direct", "swapped", "grouped_swapped")):

@@ -11,7 +11,7 @@ HOTGEMM_DEVICE void barrier_init(SharedAddress barrier, int arrivals) {
 
 // With a block or cluster barrier after it, shows this thread's new mbarriers to TMA and to the cluster.
 HOTGEMM_DEVICE void fence_barrier_init() {
-  HOTGEMM_HOPPER_ONLY(asm volatile("fence.mbarrier_init.release.cluster;" :: : "memory"));
+  HOTGEMM_NEEDS_SM90(asm volatile("fence.mbarrier_init.release.cluster;" :: : "memory"));
 }
 
 HOTGEMM_DEVICE void barrier_arrive(SharedAddress barrier) {
@@ -19,13 +19,13 @@ HOTGEMM_DEVICE void barrier_arrive(SharedAddress barrier) {
 }
 
 HOTGEMM_DEVICE void barrier_arrive(ClusterAddress barrier) {
-  HOTGEMM_HOPPER_ONLY(
+  HOTGEMM_NEEDS_SM90(
       asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(static_cast<uint32_t>(barrier)) : "memory"));
 }
 
 // Arrives, and holds the phase open until `bytes` more have landed.
 HOTGEMM_DEVICE void barrier_expect(SharedAddress barrier, int bytes) {
-  HOTGEMM_HOPPER_ONLY(
+  HOTGEMM_NEEDS_SM90(
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory"));
 }
 
@@ -33,7 +33,7 @@ HOTGEMM_DEVICE void barrier_expect(SharedAddress barrier, int bytes) {
 HOTGEMM_DEVICE void barrier_wait(SharedAddress barrier, int parity) {
   uint32_t done = 0;
   for ([[maybe_unused]] int tries = 0; done == 0; ++tries) {
-    HOTGEMM_HOPPER_ONLY(asm volatile(
+    HOTGEMM_NEEDS_SM90(asm volatile(
         "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(
             done) : "r"(barrier),
         "r"(parity) : "memory"));

@@ -14,7 +14,7 @@ HOTGEMM_DEVICE SharedAddress shared_base() {
 // The same address in the block of the cluster that has this rank.
 HOTGEMM_DEVICE ClusterAddress in_block(SharedAddress address, int rank) {
   uint32_t mapped = 0;
-  HOTGEMM_HOPPER_ONLY(asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank)));
+  HOTGEMM_NEEDS_SM90(asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank)));
   return ClusterAddress{mapped};
 }
 
@@ -35,7 +35,7 @@ HOTGEMM_DEVICE int atomic_add_shared(SharedAddress to, int value) {
 
 // Stores into a block of the cluster, and counts the 16 bytes on a barrier of that block once they have landed.
 HOTGEMM_DEVICE void store_async(ClusterAddress to, float4 value, ClusterAddress barrier) {
-  HOTGEMM_HOPPER_ONLY(asm volatile(
+  HOTGEMM_NEEDS_SM90(asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
           static_cast<uint32_t>(to)),
       "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(static_cast<uint32_t>(barrier)) : "memory"));
@@ -122,12 +122,11 @@ HOTGEMM_DEVICE uint32_t transpose_matrix(uint32_t pair) {
 template <bool kTranspose>
 HOTGEMM_DEVICE void store_matrices(SharedAddress row, uint4 v) {
   if constexpr (kTranspose) {
-    HOTGEMM_HOPPER_ONLY(
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(v.x),
-                     "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));
+    HOTGEMM_NEEDS_SM90(asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                                    "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));
   } else {
-    HOTGEMM_HOPPER_ONLY(asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-                                     "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));
+    HOTGEMM_NEEDS_SM90(asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                                    "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));
   }
 }
 

@@ -29,8 +29,7 @@ HOTGEMM_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0U,
 // True in one lane of the warp, always the same one. The whole warp calls it.
 HOTGEMM_DEVICE bool elect_one() {
   uint32_t elected = 0;
-  HOTGEMM_HOPPER_ONLY(
-      asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected)));
+  HOTGEMM_NEEDS_SM90(asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected)));
   return elected != 0;
 }
 
@@ -49,14 +48,14 @@ HOTGEMM_DEVICE void arrive_threads(int id, int threads) {
 
 // The two halves of the barrier among all of a cluster's threads. It orders no memory access by itself.
 HOTGEMM_DEVICE void cluster_arrive() {
-  HOTGEMM_HOPPER_ONLY(asm volatile("barrier.cluster.arrive.relaxed;" :: : "memory"));
+  HOTGEMM_NEEDS_SM90(asm volatile("barrier.cluster.arrive.relaxed;" :: : "memory"));
 }
-HOTGEMM_DEVICE void cluster_wait() { HOTGEMM_HOPPER_ONLY(asm volatile("barrier.cluster.wait;" :: : "memory")); }
+HOTGEMM_DEVICE void cluster_wait() { HOTGEMM_NEEDS_SM90(asm volatile("barrier.cluster.wait;" :: : "memory")); }
 
 // Programmatic dependent launch. A thread waits before it touches global memory that an earlier kernel may use, and no
-// block exits without having waited. Off Hopper, kernels don't overlap and both do nothing.
-HOTGEMM_DEVICE void wait_for_previous_grid() { HOTGEMM_ON_HOPPER(asm volatile("griddepcontrol.wait;" :: : "memory")); }
-HOTGEMM_DEVICE void let_next_grid_start() { HOTGEMM_ON_HOPPER(asm volatile("griddepcontrol.launch_dependents;")); }
+// block exits without having waited. Before sm_90, kernels don't overlap and both do nothing.
+HOTGEMM_DEVICE void wait_for_previous_grid() { HOTGEMM_FROM_SM90(asm volatile("griddepcontrol.wait;" :: : "memory")); }
+HOTGEMM_DEVICE void let_next_grid_start() { HOTGEMM_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;")); }
 
 // A warpgroup gives registers back to the block's pool, or waits to take them from it.
 template <int kRegisters>

@@ -15,7 +15,8 @@ def symbol(kernel: str) -> str:
     *grouped, family, operand_format, numbers = kernel.split("_")
     template = "(?:7swapped|6narrow)" if family == "swapped" else f"{len(family)}{family}"
     traits = f"NS_{len(operand_format)}(?i:{operand_format})E"
-    arguments = (f"NS_7StackedI{traits}EE" if grouped else traits) + "".join(f"Li{n}E" for n in numbers.split("x"))
+    sizes = [] if family == "tcgen05" else numbers.split("x")
+    arguments = (f"NS_7StackedI{traits}EE" if grouped else traits) + "".join(f"Li{n}E" for n in sizes)
     mangled = re.compile(f"_ZN7hotgemm{template}I{arguments}E")
     if found := next(filter(mangled.match, _symbols()), None):
         return found

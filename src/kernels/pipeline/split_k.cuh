@@ -61,6 +61,14 @@ struct SplitKReduction {
     }
   }
 
+  // The same for one fragment, whose index is known only at run time.
+  HOTGEMM_DEVICE void send_one(SharedAddress slot, int fragment, float4 sums) const {
+    const auto [lap, owner] = split.divide(fragment);
+    const SharedAddress to = slot + lap * row_groups * group_bytes();
+    if (owner == slice) return ptx::store_shared(to, sums);
+    ptx::store_async(ptx::in_block(to, first_rank + owner), sums, ptx::in_block(barrier(), first_rank + owner));
+  }
+
   // Waits for other blocks' sums. This block's own need a barrier among its threads.
   HOTGEMM_DEVICE void wait() const {
     if (is_split()) ptx::barrier_wait(barrier(), 0);

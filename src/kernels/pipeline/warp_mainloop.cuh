@@ -6,31 +6,39 @@
 
 #include "formats/dense.h"
 #include "formats/dequantize.cuh"
-#include "kernels/element.cuh"
 #include "kernels/sm80/portable.h"
 
 namespace hotgemm {
 
 // One step's operands, from the warp's first row and token on.
 struct StepSlabs {
-  SharedAddress weight, x;
-  int weight_slab_bytes, x_slab_bytes;
-  int index;
+  SharedAddress weight, x, entries, token_scales;
+  int weight_slab_bytes, x_slab_bytes, entry_bytes;  // from one to the next
 };
 
 template <class F, int kRows, int kTokens>
 class WarpMainloop {
  public:
-  // `corner` is the warp's own part of the tile.
-  HOTGEMM_DEVICE WarpMainloop(const PortableParams& p, const Tile& corner) : p_(p), corner_(corner) {}
+  explicit HOTGEMM_DEVICE WarpMainloop(int entries_per_step) : entries_per_step_(entries_per_step) {}
 
-  HOTGEMM_DEVICE void multiply(const StepSlabs& step) {
+  // Calls copy(0) and copy(1), which start a later step's loads: where it can, while the tensor cores have work.
+  template <class Copy>
+  HOTGEMM_DEVICE void multiply(const StepSlabs& step, Copy copy) {
+    if constexpr (F::format().is_dequantized() || F::format().is_promoted()) {
+      copy(0);
+      copy(1);
+    }
     if constexpr (F::format().is_dequantized()) {
       multiply_dequantized(step);
     } else if constexpr (F::format().is_promoted()) {
       multiply_promoted(step);
     } else {
-      multiply_slabs(sums_, step.weight, step.x);
+      const auto fragment_of = [&](int tile, int i) {
+        const uint4 fragment = Slab<>{step.weight}.fragment(16 * tile, i * kMmaBytes);
+        if (tile == kTiles - 1 && i < 2) copy(i);
+        return fragment;
+      };
+      multiply_fragments(sums_, fragment_of, step.x);
     }
   }
 
@@ -87,30 +95,22 @@ class WarpMainloop {
     multiply_fragments(sums, [&](int tile, int i) { return Slab<>{weight}.fragment(16 * tile, i * kMmaBytes); }, x);
   }
 
-  // The weight's row for this lane's upper or lower row of a tile.
-  [[nodiscard]] HOTGEMM_DEVICE int weight_row(int tile, int lower) const {
-    return p_.epilogue.rows.in_weight(corner_.row + 16 * tile + 8 * lower + lane_index() / 4);
-  }
-
-  [[nodiscard]] HOTGEMM_DEVICE const uint32_t* entries() const {
-    return p_.scales.entries + (kIsStacked<F> ? corner_.batch * p_.scales.expert_words : 0);
-  }
-
-  // The dequantizer for one row, made from the entry that covers this quarter of the step.
-  [[nodiscard]] HOTGEMM_DEVICE auto dequantizer(int row, int step, int quarter) const {
+  // The dequantizer for this lane's row of the eight from `row` on, made from the entry of this quarter of the step.
+  [[nodiscard]] HOTGEMM_DEVICE auto dequantizer(int row, const StepSlabs& step, int quarter) const {
     if constexpr (F::format().has_groups()) {
-      const int64_t entry = (4 * step + quarter) * p_.scales.entries_per_step / 4;
-      return typename F::Dequantizer(ptx::load_global<uint32_t>(entries() + entry * p_.scales.entry_pitch + row));
+      const int entry = quarter * (F::format().takes_group_size() ? entries_per_step_ : most_entries(F::format())) >> 2;
+      return typename F::Dequantizer(
+          ptx::load_shared<uint32_t>(step.entries + entry * step.entry_bytes + 4 * (row + lane_index() / 4)));
     } else {
       return typename F::Dequantizer{};
     }
   }
 
   // A format with a fixed group size picks its scale by the mma's index, which must then be a constant: hence the
-  // unrolling.
+  // unrolling. A small tile needs it too, to hide its latencies.
   HOTGEMM_DEVICE void multiply_dequantized(const StepSlabs& step) {
     constexpr int kRowBytes = F::format().step().weight_row_bytes;
-#pragma unroll(F::format().scales.group != 0 ? 2 : 1)
+#pragma unroll(F::format().scales.group != 0 || kTiles * kTokens <= 64 ? 2 : 1)
     for (int half = 0; half < 2; ++half) {
       uint4 a[kTiles][kMmasPerSlab];
 #pragma unroll
@@ -122,8 +122,8 @@ class WarpMainloop {
           if (i % kMmasPerLoad<F> == 0) {
             words = Slab<kRowBytes>{step.weight}.fragment(16 * tile, half * kRowBytes / 2 + i / kMmasPerLoad<F> * 32);
           }
-          const typename F::Dequantizer rows[2] = {dequantizer(weight_row(tile, 0), step.index, 2 * half + i / 2),
-                                                   dequantizer(weight_row(tile, 1), step.index, 2 * half + i / 2)};
+          const typename F::Dequantizer rows[2] = {dequantizer(16 * tile, step, 2 * half + i / 2),
+                                                   dequantizer(16 * tile + 8, step, 2 * half + i / 2)};
           a[tile][i] = dequantize_fragment<F>(rows, words, mma);
           a[tile][i + 1] = dequantize_fragment<F>(rows, words, mma + 1);
         }
@@ -132,11 +132,9 @@ class WarpMainloop {
     }
   }
 
-  [[nodiscard]] HOTGEMM_DEVICE float block_scales(int tile, int fragment, int e, int step) const {
-    const int token = lesser(corner_.token + 8 * fragment + lane_index() % 4 * 2 + e % 2, corner_.token_end - 1);
-    return ptx::load_global<float>(entries() + (weight_row(tile, e / 2) / kScaleBlock * p_.scales.entry_pitch + step)) *
-           ptx::load_global<float>(p_.scales.x + int64_t{step} * p_.scales.x_pitch +
-                                   row_of_x<F>(p_.epilogue.source, token));
+  static HOTGEMM_DEVICE float block_scales(const StepSlabs& step, int tile, int fragment, int e) {
+    return ptx::load_shared<float>(step.entries + 4 * (16 * tile + e / 2 * 8 + lane_index() / 4)) *
+           ptx::load_shared<float>(step.token_scales + 4 * (8 * fragment + lane_index() % 4 * 2 + e % 2));
   }
 
   // One round for each order of product, the least significant first. Only fp32 has more than one.
@@ -152,15 +150,14 @@ class WarpMainloop {
       for (int tile = 0; tile < kTiles; ++tile) {
         sums_[tile].for_each([&](float& sum, int fragment, int e) {
           float factor = kFp8Factor * worth_of_order(order);
-          if constexpr (F::format().has_blocks()) factor *= block_scales(tile, fragment, e, step.index);
+          if constexpr (F::format().has_blocks()) factor *= block_scales(step, tile, fragment, e);
           sum = fmaf(partial[tile].fragments[fragment][e], factor, sum);
         });
       }
     }
   }
 
-  const PortableParams& p_;
-  const Tile corner_;
+  const int entries_per_step_;
   AllSums sums_ = {};
 };
 

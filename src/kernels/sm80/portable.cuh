@@ -5,6 +5,9 @@
 //     64 rows  | warp 0 | warp 2 |                      32 rows  | 0 | 1 | 2 | 3 | 0 | 1 | ...
 //     64 rows  | warp 1 | warp 3 |                               +---+---+---+---+---+---+
 //              +--------+--------+
+//
+// Most tiles have eight warps, since most of those GPUs hold only one block. Under a split, blocks take slices of K as
+// if they were a batch, and sum_slices.cuh finishes the product.
 #pragma once
 
 #include "kernels/epilogue/generic.cuh"
@@ -27,7 +30,7 @@ __device__ __noinline__ void gather(SharedAddress to, const uint8_t* from, int64
 
 // One of kThreads threads that copy kRows rows of an operand, step by step. Rows past its end repeat the last or
 // are skipped, and columns past its end are zero.
-template <class F, int kRows, int kSlabs, int kRowBytes, int kThreads>
+template <class F, int kRows, int kSlabs, int kRowBytes, int kThreads, bool kSkipsSpareRows>
 class Copier {
  public:
   // start_of(i) is where the tile's i-th row starts, of which `rows` exist.
@@ -38,25 +41,21 @@ class Copier {
     for (int lap = 0; lap < kLaps; ++lap) from_[lap] = kept(start_of(lap * kLapRows + row()) + byte());
   }
 
-  // kRegular is the caller's promise that the operand is regular, which leaves out the code for any other.
+  // kRegular is the caller's promise that the operand is regular. The copies then have no branch among them, and can
+  // mingle with multiplications. A step that is not `wanted` reads nothing.
   template <bool kRegular>
-  HOTGEMM_DEVICE void copy(SharedAddress to, int step) const {
+  HOTGEMM_DEVICE void copy(SharedAddress to, int step, bool wanted) const {
     using Element = std::conditional_t<F::format().x == XType::kTf32, uint32_t, uint16_t>;
-    constexpr int kBytes = sizeof(Element);
-    const int64_t start = int64_t{step} * kSlabs * kRowBytes;
-    if (kRegular && start + kSlabs * kRowBytes <= operand_.row_bytes) {
-      return for_each_run(to, [&](SharedAddress place, const uint8_t* from, int offset) {
-        ptx::copy_async(place, from + start + offset, 16);
-      });
-    }
+    constexpr int kBytes = sizeof(Element), kStepBytes = kSlabs * kRowBytes;
+    const int64_t start = wanted ? int64_t{step} * kStepBytes : 0;
+    const int left = wanted ? static_cast<int>(lesser<int64_t>(operand_.row_bytes - start, kStepBytes)) - byte() : 0;
     for_each_run(to, [&](SharedAddress place, const uint8_t* from, int offset) {
-      const int64_t first = start + offset + byte();
-      const auto bytes = static_cast<int>(lesser<int64_t>(greater<int64_t>(operand_.row_bytes - first, 0), 16));
+      const int bytes = lesser(greater(left - offset, 0), 16);
       if (kRegular || operand_.regular) {
-        ptx::copy_async(place, from - byte() + (bytes > 0 ? first : 0), bytes);
+        ptx::copy_async(place, from + start + offset, bytes);
       } else {
         const int64_t stride = operand_.column_stride;
-        gather<Element>(place, from - byte() + first / kBytes * stride, stride, bytes / kBytes);
+        gather<Element>(place, from - byte() + (start + offset + byte()) / kBytes * stride, stride, bytes / kBytes);
       }
     });
   }
@@ -64,9 +63,6 @@ class Copier {
  private:
   static constexpr int kLapRows = kThreads * 16 / kRowBytes;
   static constexpr int kLaps = kRows / kLapRows;
-  // A narrow tile's x skips the tokens that don't exist. Otherwise every block would ask L2 for the last one sixteen
-  // times.
-  static constexpr bool kSkipsSpareRows = kRows <= 16;
 
   static HOTGEMM_DEVICE int row() { return ptx::thread_index() % kThreads * 16 / kRowBytes; }
   static HOTGEMM_DEVICE int byte() { return ptx::thread_index() * 16 % kRowBytes; }
@@ -87,93 +83,166 @@ class Copier {
   const uint8_t* from_[kLaps];
 };
 
+// One of kThreads threads that copy a tile's inner scales, step by step.
+template <class F, int kRows, int kTokens, int kThreads>
+class ScaleCopier {
+ public:
+  HOTGEMM_DEVICE ScaleCopier(const PortableParams& p, const Tile& tile)
+      : scales_(p.scales), of_row_(p.scales.entries + (kIsStacked<F> ? tile.batch * p.scales.expert_words : 0)) {
+    const int row = p.epilogue.rows.in_weight(tile.row + index() % kRows);
+    if constexpr (F::format().has_groups()) of_row_ += row;
+    if constexpr (F::format().has_blocks()) {
+      of_row_ += row / kScaleBlock * p.scales.entry_pitch;
+      of_token_ = p.scales.x + row_of_x<F>(p.epilogue.source, lesser(tile.token + index(), tile.token_end - 1));
+    }
+  }
+
+  HOTGEMM_DEVICE void copy(SharedAddress to, int step) const {
+    to += 4 * index();
+    if constexpr (F::format().has_blocks()) {
+      if (index() < kRows) ptx::copy_word_async(to, of_row_ + step);
+      if (index() < kTokens) ptx::copy_word_async(to + 4 * kRows, of_token_ + int64_t{step} * scales_.x_pitch);
+    } else if constexpr (F::format().has_groups()) {
+#pragma unroll
+      for (int first = 0; first < most_entries(F::format()); first += kThreads / kRows) {
+        const int entry = first + index() / kRows;
+        const uint32_t* from = of_row_ + int64_t{step * scales_.entries_per_step + entry} * scales_.entry_pitch;
+        if (entry < greater(scales_.entries_per_step, 1)) ptx::copy_word_async(to + 4 * first * kRows, from);
+      }
+    }
+  }
+
+ private:
+  static HOTGEMM_DEVICE int index() { return ptx::thread_index() % kThreads; }
+
+  const InnerScaleParams& scales_;
+  const uint32_t* of_row_;
+  const float* of_token_ = nullptr;
+};
+
+template <class F>
+HOTGEMM_DEVICE StepRange portable_steps(const SchedulerParams& p, const Tile& tile) {
+  if (kIsStacked<F> || p.split.value() == 1) return {0, p.steps};
+  return {p.split.divide(p.steps * tile.batch).quotient, p.split.divide(p.steps * (tile.batch + 1)).quotient};
+}
+
+// While the previous kernel still runs, each thread asks L2 for a line of the first tile's weight.
+template <class F, int kRows>
+HOTGEMM_DEVICE void prefetch_first_lines(const PortableParams& p) {
+  const Tile tile = DenseScheduler<kPersistent>(p.scheduler).first();
+  const int64_t byte = int64_t{portable_steps<F>(p.scheduler, tile).begin} * F::format().step().weight_bytes() +
+                       ptx::thread_index() / kRows * 128;
+  if (!p.weight.regular || byte >= p.weight.row_bytes) return;
+  ptx::prefetch_l2(p.weight.row(tile.batch, p.epilogue.rows.in_weight(tile.row + ptx::thread_index() % kRows)) + byte);
+}
+
 template <class F, int kRows, int kTokens>
 __global__ void __launch_bounds__(portable_shape(F::format(), kRows, kTokens).threads(), 1)
     portable(const __grid_constant__ PortableParams p) {
   static constexpr PortableShape kShape = portable_shape(F::format(), kRows, kTokens);
   static constexpr Geometry kStep = F::format().step();
+  constexpr int kStages = kShape.stages();
   constexpr int kWarpRows = kRows / kShape.row_warps;
   constexpr int kWarpTokens = kTokens / kShape.token_warps;
   constexpr int kPartitionThreads = kShape.threads() / kShape.k_partitions;
-  constexpr int kXOffset = kRows * kStep.weight_bytes();
-  constexpr bool kMayGather = F::format().is_16_bit() || F::format().x == XType::kTf32;
   constexpr int kRowGroups = ceil_div(kRows, kGroupRows);
-  constexpr int kFragmentBytes =
-      kRowGroups * kShape.k_partitions * kPatchBytes;  // patches lie as [fragment][row group][partition of K]
-  static_assert(kShape.stages >= 2 && kTokens / 8 * kFragmentBytes <= kShape.shared_bytes());
+  // Patches lie as [fragment][row group][partition of K]. The largest tile's take two rounds to pass through.
+  constexpr int kFragmentBytes = kRowGroups * kShape.k_partitions * kPatchBytes;
+  constexpr int kRoundTokens = kTokens / ceil_div(kTokens / 8 * kFragmentBytes, kShape.shared_bytes());
+  static_assert(kStages >= 2 && kRoundTokens % kWarpTokens == 0 && kPartitionThreads >= kRows);
+  static_assert(kShape.k_partitions == 1 || kPartitionThreads == kWarpThreads);
 
-  const int warp = warp_index(), steps = p.scheduler.steps;
+  const int warp = warp_index();
   const int row = warp % kShape.row_warps * kWarpRows;
   const int token = warp / kShape.row_warps % kShape.token_warps * kWarpTokens;
   const int k_partition = warp * kWarpThreads / kPartitionThreads;
   const SharedAddress first_slot = ptx::shared_base() + k_partition * kShape.step_bytes;
-  const SharedAddress last_slot = first_slot + (kShape.stages - 1) * kShape.k_partitions * kShape.step_bytes;
+  const SharedAddress last_slot = first_slot + (kStages - 1) * kShape.k_partitions * kShape.step_bytes;
+  if constexpr (!kIsStacked<F>) prefetch_first_lines<F, kRows>(p);
   ptx::wait_for_previous_grid();
   ptx::let_next_grid_start();
 
   SchedulerFor<F, kPersistent, kTokens>(p.scheduler).for_each([&](const Tile& tile, bool /*last*/) {
-    WarpMainloop<F, kWarpRows, kWarpTokens> mainloop(p, tile.shifted(row, token));
+    WarpMainloop<F, kWarpRows, kWarpTokens> mainloop(p.scales.entries_per_step);
+    const StepRange steps = portable_steps<F>(p.scheduler, tile);
 
-    const Copier<F, kRows, kStep.weight_slabs, kStep.weight_row_bytes, kPartitionThreads> weight(
+    const Copier<F, kRows, kStep.weight_slabs, kStep.weight_row_bytes, kPartitionThreads, false> weight(
         p.weight, p.epilogue.rows.count - tile.row,
         [&](int i) { return p.weight.row(tile.batch, p.epilogue.rows.in_weight(tile.row + i)); });
-    const Copier<F, kTokens, kStep.x_slabs, kSlabRowBytes, kPartitionThreads> x(
+    // Otherwise every block would ask L2 for the last token again and again.
+    const Copier<F, kTokens, kStep.x_slabs, kSlabRowBytes, kPartitionThreads, /*kSkipsSpareRows=*/true> x(
         p.x, tile.token_end - tile.token, [&](int i) {
           return p.x.row(tile.batch, row_of_x<F>(p.epilogue.source, lesser(tile.token + i, tile.token_end - 1)));
         });
+    const ScaleCopier<F, kRows, kTokens, kPartitionThreads> scales(p, tile);
 
     const auto multiply_all = [&](auto regular) {
-      constexpr int kAhead = (kShape.stages - 1) * kShape.k_partitions;
+      constexpr int kAhead = (kStages - 1) * kShape.k_partitions;
+      const auto copy_part = [&](SharedAddress slot, int step, int part) {
+        const bool wanted = step < steps.end;
+        if (part == 0) return weight.template copy<regular.value>(slot, step, wanted);
+        x.template copy<regular.value>(slot + kShape.x_offset, step, wanted);
+        scales.copy(slot + kShape.scales_offset, lesser(step, steps.end - 1));
+        ptx::copy_commit();
+      };
+      ptx::sync_block();  // the last tile's results have left
       SharedAddress filling = first_slot;
 #pragma unroll 1
-      for (int first = -kAhead; first < steps; first += kShape.k_partitions) {
-        ptx::copy_wait<kShape.stages - 2>();
-        ptx::sync_block();
-        const int step = first + k_partition;
-        if (step + kAhead < steps) {
-          weight.template copy<regular.value>(filling, step + kAhead);
-          x.template copy<regular.value>(filling + kXOffset, step + kAhead);
-        }
-        ptx::copy_commit();
-        // The slot that the next lap refills holds the oldest step, which is the one to multiply now.
-        filling = filling == last_slot ? first_slot : filling + kShape.k_partitions * kShape.step_bytes;
-        if (step >= 0 && step < steps) {
-          mainloop.multiply({filling + row * kStep.weight_row_bytes, filling + kXOffset + token * kSlabRowBytes,
-                             kRows * kStep.weight_row_bytes, kTokens * kSlabRowBytes, step});
-        }
+      for (int step = steps.begin + k_partition; filling != last_slot; step += kShape.k_partitions) {
+        copy_part(filling, step, 0);
+        copy_part(filling, step, 1);
+        filling += kShape.k_partitions * kShape.step_bytes;
+      }
+#pragma unroll 1
+      for (int step = steps.begin + k_partition; step < steps.end; step += kShape.k_partitions) {
+        ptx::copy_wait<kStages - 2>();
+        // A partition of K is one warp, and has slots of its own.
+        kShape.k_partitions > 1 ? ptx::sync_warp() : ptx::sync_block();
+        const SharedAddress oldest =
+            filling == last_slot ? first_slot : filling + kShape.k_partitions * kShape.step_bytes;
+        const SharedAddress its_scales = oldest + kShape.scales_offset;
+        mainloop.multiply({oldest + row * kStep.weight_row_bytes, oldest + kShape.x_offset + token * kSlabRowBytes,
+                           its_scales + 4 * row, its_scales + 4 * (kRows + token), kRows * kStep.weight_row_bytes,
+                           kTokens * kSlabRowBytes, 4 * kRows},
+                          [&](int part) { copy_part(filling, step + kAhead, part); });
+        filling = oldest;
       }
     };
-    if (kMayGather && !(p.weight.regular && p.x.regular)) {
-      multiply_all(std::bool_constant<!kMayGather>{});
+    if (kShape.gathers && !(p.weight.regular && p.x.regular)) {
+      multiply_all(std::bool_constant<!kShape.gathers>{});
     } else {
       multiply_all(std::true_type{});
     }
     ptx::copy_wait<0>();
-    ptx::sync_block();
 
-    const SharedAddress patches = ptx::shared_base() + token / 8 * kFragmentBytes +
-                                  (row / kGroupRows * kShape.k_partitions + k_partition) * kPatchBytes;
-#pragma unroll
-    for (int t = 0; t < kWarpRows / 16; ++t) {
-#pragma unroll
-      for (int fragment = 0; fragment < kWarpTokens / 8; ++fragment) {
-        ptx::store_shared(patches + fragment * kFragmentBytes + fragment_offset(row % kGroupRows + 16 * t),
-                          mainloop.sums(t, fragment));
-      }
-    }
-    ptx::sync_block();
-
-    // The row groups, cut into parts along the tokens if they are fewer than the warpgroups.
-    constexpr int kWarpgroups = kShape.threads() / kWarpgroupThreads;
-    constexpr int kParts = ceil_div(kWarpgroups, kRowGroups);
 #pragma unroll 1
-    for (int job = warp / 4; job < kRowGroups * kParts; job += kWarpgroups) {
-      const int group = job % kRowGroups;
-      const int part = job / kRowGroups;
-      const GenericEpilogue<F, 2> epilogue(p.epilogue, tile.shifted(group * kGroupRows), lesser(kRows, kGroupRows));
-      epilogue.finish({ptx::shared_base() + part * kFragmentBytes + group * kShape.k_partitions * kPatchBytes,
-                       kTokens / 8 / kParts, kParts * kFragmentBytes, kShape.k_partitions, tile.token + 8 * part,
-                       8 * kParts});
+    for (int first_token = 0; first_token < kTokens; first_token += kRoundTokens) {
+      ptx::sync_block();
+      if (kRoundTokens == kTokens || token / kRoundTokens * kRoundTokens == first_token) {
+        const SharedAddress patches = ptx::shared_base() + token % kRoundTokens / 8 * kFragmentBytes +
+                                      (row / kGroupRows * kShape.k_partitions + k_partition) * kPatchBytes;
+#pragma unroll
+        for (int i = 0; i < kWarpRows / 16 * (kWarpTokens / 8); ++i) {
+          const int t = i / (kWarpTokens / 8), fragment = i % (kWarpTokens / 8);
+          ptx::store_shared(patches + fragment * kFragmentBytes + fragment_offset(row % kGroupRows + 16 * t),
+                            mainloop.sums(t, fragment));
+        }
+      }
+      ptx::sync_block();
+
+      // The row groups, cut into parts along the tokens if they are fewer than the warpgroups.
+      constexpr int kWarpgroups = kShape.threads() / kWarpgroupThreads;
+      constexpr int kParts = ceil_div(kWarpgroups, kRowGroups);
+#pragma unroll 1
+      for (int job = warp / 4; job < kRowGroups * kParts; job += kWarpgroups) {
+        const int group = job % kRowGroups;
+        const int part = job / kRowGroups;
+        const GenericEpilogue < F,
+            kRowGroups<4 ? 2 : 4> epilogue(p.epilogue, tile.shifted(group * kGroupRows), lesser(kRows, kGroupRows));
+        epilogue.finish({ptx::shared_base() + part * kFragmentBytes + group * kShape.k_partitions * kPatchBytes,
+                         kRoundTokens / 8 / kParts, kParts * kFragmentBytes, kShape.k_partitions,
+                         tile.token + first_token + 8 * part, 8 * kParts});
+      }
     }
   });
 }

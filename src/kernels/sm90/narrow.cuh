@@ -58,9 +58,14 @@ HOTGEMM_DEVICE void copy_narrow_x(const SwappedParams& p, Ring ring, const Tile&
   ptx::copy_wait<0>();
 }
 
-// The compiler spends all the registers that the launch bounds leave it.
+// The compiler spends all the registers that the launch bounds leave it. For later cards it needs a few more.
+HOTGEMM_CONSTEXPR int narrow_bound(int tokens, bool grouped, int spare_warpgroups) {
+  const int warpgroups = 512 / narrow_registers(tokens, grouped) - spare_warpgroups;
+  return greater(warpgroups, narrow_max_warpgroups(tokens, grouped) + 1) * kWarpgroupThreads;
+}
+
 template <class F, int kTokens>
-__global__ void __launch_bounds__(512 / narrow_registers(kTokens, kIsStacked<F>) * kWarpgroupThreads, 1)
+__global__ void __launch_bounds__(narrow_bound(kTokens, kIsStacked<F>, HOTGEMM_FROM_SM100(1 +) 0), 1)
     narrow(const __grid_constant__ SwappedParams p) {
   constexpr Geometry kStep = narrow_step(F::format());
   constexpr bool kCanFuse = can_fuse_prologue(kTokens) && !kIsStacked<F>;

@@ -1,4 +1,4 @@
-#include "kernels/sm90/direct.cuh"
+#include "kernels/sm80/direct.cuh"
 #include "launch/instances/registry.h"
 
 namespace hotgemm {

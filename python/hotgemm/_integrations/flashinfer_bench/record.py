@@ -15,10 +15,12 @@ def run(A, B):
 """
 
 
-def cuda(definition: Definition, author: str) -> dict[str, Any]:
+def cuda(definition: Definition, author: str, unproven: bool = False) -> dict[str, Any]:
     spec = {"language": "cuda", "entry_point": sources.ENTRY_POINT, "binding": "torch", "dependencies": []}
-    advice = "Build it with TORCH_CUDA_ARCH_LIST=9.0a on Hopper. Any other target gets slower, untuned kernels."
-    return _record(definition, author, spec, sources.cuda(definition), advice)
+    advice = "Build it with TORCH_CUDA_ARCH_LIST=9.0a on Hopper. Any other target leaves most products to cuBLAS."
+    if unproven:
+        advice += " With 10.0a, a B200 takes up to 256 tokens on tcgen05 kernels that their authors have not run."
+    return _record(definition, author, spec, sources.cuda(definition, unproven), advice)
 
 
 def python(definition: Definition, author: str) -> dict[str, Any]:
@@ -34,6 +36,7 @@ def _record(
         "definition": definition.name,
         "author": author,
         "description": f"hotgemm {capi.build_info()['version']} for N = {definition.n}, K = {definition.k}. {advice}",
-        "spec": spec | {"target_hardware": ["NVIDIA H100", "NVIDIA H200"], "destination_passing_style": False},
+        "spec": spec
+        | {"target_hardware": ["NVIDIA H100", "NVIDIA H200", "NVIDIA B200"], "destination_passing_style": False},
         "sources": [{"path": path, "content": content} for path, content in files.items()],
     }

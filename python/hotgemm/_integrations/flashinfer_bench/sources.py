@@ -19,14 +19,14 @@ _OPTIMIZE = '#pragma GCC optimize("O2,inline")\n'
 _INCLUDE = re.compile(r'^#include (?:"(.+)"|<(hotgemm/.+)>)', re.MULTILINE)
 
 
-def cuda(definition: Definition) -> dict[str, str]:
+def cuda(definition: Definition, unproven: bool = False) -> dict[str, str]:
     """Contents by path. FlashInfer-Bench compiles every .cpp and .cu file, with the top folder on the include path."""
     root = libraries.find("source")
     library = (path for folder in _HOST_FOLDERS for path in sorted((root / folder).iterdir()))
     files = {path.relative_to(root).as_posix(): _read(path) for path in library if path.suffix in _COMPILED}
     files |= {path: _OPTIMIZE + text for path, text in files.items() if path.endswith(".cpp")}
     files["solution/definition.h"] = _filled_in(_read(root / "solution/definition.h"), definition)
-    files |= _instances(definition, root)
+    files |= _instances(definition, root, unproven)
     _add_headers(files, root)
     return _in_own_namespace(files)
 
@@ -42,19 +42,20 @@ def _filled_in(header: str, definition: Definition) -> str:
     return header
 
 
-def _instances(definition: Definition, root: Path) -> Iterator[tuple[str, str]]:
-    plans = selection.plans(definition)
+def _instances(definition: Definition, root: Path, unproven: bool) -> Iterator[tuple[str, str]]:
+    plans = selection.plans(definition, unproven)
     families: dict[str, dict[str, str]] = {}
     for kernel in sorted({plan["kernel"] for plan in plans}):
         family, operand_format, numbers = kernel.split("_")
-        families.setdefault(family, {})[kernel] = ", ".join([operand_format.capitalize(), *numbers.split("x")])
+        sizes = [] if family == "tcgen05" else numbers.split("x")
+        families.setdefault(family, {})[kernel] = ", ".join([operand_format.capitalize(), *sizes])
     if any(plan["packs"] for plan in plans):
         families["relayout"] = {"relayout": "F32" if definition.dtype.itemsize == 4 else "F16"}
 
     for family, kernels in families.items():
         header = next(root.glob(f"kernels/*/{family}.cuh")).relative_to(root).as_posix()
         lines = [f'const Shipped {name}_entry("{name}", &{family}<{given}>);\n' for name, given in kernels.items()]
-        parts = -(-len(lines) // _KERNELS_IN_A_FILE)
+        parts = -(-len(set(kernels.values())) // _KERNELS_IN_A_FILE)
         for part in range(parts):
             yield (
                 f"solution/{family}_{part}.cu",

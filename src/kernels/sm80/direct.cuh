@@ -14,7 +14,7 @@
 #include "kernels/epilogue/generic.cuh"
 #include "kernels/pipeline/split_k.cuh"
 #include "kernels/scheduler/dense.cuh"
-#include "kernels/sm90/direct.h"
+#include "kernels/sm80/direct.h"
 
 namespace hotgemm {
 
