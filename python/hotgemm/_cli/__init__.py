@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import bench, explain, export_solution, info
+from . import bench, check, explain, export_solution, info
 
 app = typer.Typer(
     help="Matrix multiplication for LLM inference on NVIDIA GPUs.",
@@ -14,6 +14,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(bench.bench)
+app.command()(check.check)
 app.command()(explain.explain)
 app.command()(export_solution.export_solution)
 app.command()(info.info)

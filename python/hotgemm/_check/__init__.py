@@ -1,0 +1,1 @@
+"""`hotgemm check`: proves the kernels on the card at hand."""

@@ -1,0 +1,127 @@
+"""Runs every kernel that the planner offers on this card, in each way that it launches it, and compares every bit."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._linear import Weight
+from .._ops import capi
+from . import operands
+from .operands import Kind
+
+# Both leave every tile ragged, and K goes round the longest ring.
+N, K = 392, 8520
+EXPERTS = 3
+
+_GUARD = 7.5  # fills the memory round an output
+_HEAD_START_CLOCKS = 500_000  # in which the host enqueues a whole chain, so that its kernels overlap
+_FIELDS_OF_A_WAY = {"split", "share_x", "share_weight", "fused_prologue", "reduction_buffer"}  # each takes another path
+_LOOPING_FAMILIES = ("wide", "upright", "portable")
+
+Plan = dict[str, Any]
+
+
+class Launch(NamedTuple):
+    m: int
+    plan: str
+    sm_limit: int = 0
+
+
+def trials(kind: Kind, grouped: bool, device: str) -> Iterator[tuple[str, Callable[[], str | None]]]:
+    """Each kernel's name, and a function that runs it and says what is wrong, if anything is."""
+    if grouped and kind.dtype is torch.float32:
+        return
+    products = _Products(kind, grouped, device)
+    for kernel, launches in sorted(products.launches().items()):
+        yield kernel, functools.partial(products.fault_in, launches)
+
+
+class _Products:
+    def __init__(self, kind: Kind, grouped: bool, device: str) -> None:
+        self.kind, self.grouped, self.device = kind, grouped, device
+        self.shape = (EXPERTS, N, K) if grouped else (N, K)
+        self.bias = operands.whole(*self.shape[:-1], dtype=kind.dtype, device=device)
+        self.zeros = torch.zeros(K, 64, dtype=kind.dtype, device=device)
+        self.weight: Weight
+        self.weight, self.values = operands.weight(kind, *self.shape, device=device)
+
+    def launches(self) -> dict[str, list[Launch]]:
+        """For each kernel and way, the planner's best plan at the M that comes closest to filling one tile."""
+        offered = [
+            (m, plan) for m in self._token_counts() for portable in (False, True) for plan in self._plans(m, portable)
+        ]
+        found: dict[str, dict[object, Launch]] = {}
+        for m, plan in sorted(offered, key=lambda each: abs(each[0] - each[1]["tile"][1])):
+            ways = found.setdefault(plan["kernel"], {})
+            fields = frozenset(word.split("=")[0] for word in plan["plan"].split())
+            ways.setdefault(fields & _FIELDS_OF_A_WAY, Launch(m, plan["plan"]))
+            if plan["family"] in _LOOPING_FAMILIES and plan["cluster"] == 1:
+                ways.setdefault("several tiles a block", Launch(m, plan["plan"], sm_limit=1))
+        return {kernel: list(ways.values()) for kernel, ways in found.items()}
+
+    def fault_in(self, launches: list[Launch]) -> str | None:
+        counts = torch.stack([self._count_wrong(launch) for launch in launches]).tolist()
+        for launch, wrong in zip(launches, counts, strict=True):
+            if wrong:
+                return f"{wrong} wrong values at M={launch.m}, N={N}, K={K} under the plan {launch.plan}"
+        return None
+
+    def _token_counts(self) -> list[int]:
+        """One token, and a few less than each of the format's kernels takes."""
+        if self.grouped:
+            return [300]
+        name = self._plans(1, portable=False)[0]["kernel"].split("_")[1]
+        sizes = [each.split("_")[2].split("x") for each in capi.build_info()["kernels"] if each.split("_")[1] == name]
+        return sorted({1} | {int(size[min(len(size) - 1, 1)]) - 3 for size in sizes})
+
+    def _plans(self, m: int, portable: bool) -> list[Plan]:
+        x, out = (torch.empty(m, columns, dtype=self.kind.dtype, device=self.device) for columns in (K, N))
+        problem = self._problem(x, out, self._offsets(m), None)
+        return capi.list_plans(problem, capi.Options(allow_tf32=self.kind.allow_tf32, portable=portable))
+
+    def _ends(self, m: int) -> list[int]:
+        return [m // 30, m // 30, m]  # the second expert has no tokens
+
+    def _offsets(self, m: int) -> Tensor | None:
+        return torch.tensor(self._ends(m), device=self.device) if self.grouped else None
+
+    def _problem(self, x: Tensor, out: Tensor, offsets: Tensor | None, residual: Tensor | None) -> capi.AnyProblem:
+        if offsets is not None:
+            return capi.grouped_problem(x, self.weight, offsets, out, bias=self.bias)
+        return capi.problem(x, self.weight, out, bias=self.bias, residual=residual)
+
+    def _exact(self, x: Tensor) -> Tensor:
+        if not self.grouped:
+            return x.double() @ self.values.T + self.bias
+        parts = x.double().tensor_split(self._ends(len(x))[:-1])
+        return torch.cat([part @ self.values[e].T + self.bias[e] for e, part in enumerate(parts)])
+
+    def _count_wrong(self, launch: Launch) -> Tensor:
+        """A chain of four: a product writes x, the kernel runs twice, and a last product overwrites x."""
+        m, dtype = launch.m, self.kind.dtype
+        source, offsets = operands.tokens(self.kind, m, K, self.device), self._offsets(m)
+        x, nothing = torch.full_like(source, torch.nan), source.new_zeros(m, 64)
+        memory = torch.full((2, m + 2, N + 8), _GUARD, dtype=dtype, device=self.device)
+        expected = memory.clone()
+        first, second = memory[:, 1:-1, :N]
+        exact = self._exact(source)
+        expected[0, 1:-1, :N] = exact
+        expected[1, 1:-1, :N] = exact if self.grouped else exact + exact.to(dtype)
+
+        forced = capi.Options(
+            plan=launch.plan, sm_limit=launch.sm_limit, allow_tf32=self.kind.allow_tf32, constant_weight=True
+        )
+        chain = [
+            (capi.problem(nothing, self.zeros, x, residual=source), None),
+            (self._problem(x, first, offsets, None), forced),
+            (self._problem(x, second, offsets, first), forced),
+            (capi.problem(nothing, self.zeros, x), None),
+        ]
+        if x.is_cuda:
+            torch.cuda._sleep(_HEAD_START_CLOCKS)
+        for problem, options in chain:
+            capi.gemm(problem, options)
+        return (memory != expected).sum()
