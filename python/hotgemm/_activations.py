@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +69,7 @@ _BY_NAME = {
     "relu2_glu": _Named(7, _squared_relu, is_gated=True),
 }
 _CLAMPED_SWIGLU = 9
+_NAMES: dict[int, Any] = {each.code: name for name, each in _BY_NAME.items()}
 GATED_CODES = frozenset({_CLAMPED_SWIGLU, *(each.code for each in _BY_NAME.values() if each.is_gated)})
 
 
@@ -83,6 +84,12 @@ def encode(activation: Activation | None) -> tuple[int, list[float] | None]:
     raise ValueError(
         f"hotgemm: activation must be None, a ClampedSwiGLU or one of {', '.join(_BY_NAME)}, but is {activation!r}"
     )
+
+
+def decode(code: int, clamp: list[float] | None) -> Activation:
+    """What `encode` has made a code other than 0."""
+    activation: Activation = _NAMES[code] if clamp is None else ClampedSwiGLU(*clamp)
+    return activation
 
 
 def columns(code: int, rows: int) -> int:

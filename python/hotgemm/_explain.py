@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _activations, _experts, _grouped, _linear, _options, _quantized_x, _routing
-from ._ops import binding, checks, results
+from ._ops import binding, cards, checks, results
 
 Plan = dict[str, Any]
 
@@ -53,7 +53,11 @@ def explain(
     flags = _options.flags(x.dtype, constant_weight) | results.flag(x, out, out_dtype)
     code, clamp = _activations.encode(activation)
     rest = (bias, gain, eps, code, residual, clamp)
-    return _plan(x, _routing.KERNEL_DTYPES, card, lambda on: binding.explain(on, out, x, weight, flags, rest))
+    plan = _plan(x, _routing.KERNEL_DTYPES, card, lambda on: binding.explain(on, out, x, weight, flags, rest))
+    may_be_slower = "plan" in plan and (card or _routing.has_other_cards())
+    if may_be_slower and isinstance(weight, Tensor) and (reason := cards.why_pytorch(x, weight, flags, card)):
+        return plan | _left_to_pytorch(f"{reason}; the other fields describe the plan that is passed over")
+    return plan
 
 
 def explain_experts(*arguments: Any, card: str | None = None, **keywords: Any) -> Plan:

@@ -66,6 +66,11 @@ def result_dtype(flags: int, x: torch.dtype) -> torch.dtype:
     return x
 
 
+def needs_own_kernels(flags: int) -> bool:
+    """Whether an option is in force that PyTorch's kernels would not keep."""
+    return bool(flags & (PORTABLE | BATCH_INVARIANT) or flags >> _SM_LIMIT_SHIFT)
+
+
 def _tf32_is_allowed() -> bool:
     # The one getter that follows all of PyTorch's ways to set the precision, and that none of them makes raise.
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

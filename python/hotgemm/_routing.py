@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from typing import TypeVar
 
 import torch
@@ -21,6 +23,20 @@ is_transformed = torch._C._are_functorch_transforms_active
 
 def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
+
+
+def has_other_cards() -> bool:
+    """Whether any GPU here is not Hopper, or poses as one that is not. Only then may PyTorch be the faster."""
+    return _has_other_cards()
+
+
+has_other_cards._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _has_other_cards() -> bool:
+    poses = bool(os.environ.get("HOTGEMM_POSE_AS"))
+    return any(poses or torch.cuda.get_device_capability(i) != (9, 0) for i in range(torch.cuda.device_count()))
 
 
 def needs_gradient(*arguments: object) -> bool:

@@ -44,7 +44,7 @@ def explain(
         chosen = plan(ExpertsCase(sides[0], *spelling.experts(experts), dtype=dtype, format=format_name), card)
         products = [chosen["gate_up"], chosen["down"]]
     if ptx or sass:
-        for kernel in dict.fromkeys(product["kernel"] for product in products):
+        for kernel in dict.fromkeys(product["plan"].split()[0] for product in products):
             print((disassembly.ptx if ptx else disassembly.sass)(kernel))
     else:
         output.print_record(chosen, json)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import libraries
+from .. import _routing
+from . import cards, cublas, libraries
 
 if TYPE_CHECKING:
     from .._linear import Weight
@@ -77,6 +78,8 @@ class Groups(NamedTuple):
 def linear(out: Tensor | None, x: Tensor, weight: Weight, flags: int, rest: tuple[Any, ...]) -> Tensor:
     """`rest` is the start of a `Rest`, as far as it differs from the defaults."""
     if isinstance(weight, Tensor):
+        if _routing.has_other_cards() and cards.why_pytorch(x, weight, flags):
+            return cublas.linear(out, x, weight, flags, *rest)
         return _call(_LINEAR, out, (x, weight, flags, *rest))
     return _call(_QUANTIZED_LINEAR, out, (x, _packed("weight", weight, x), *weight._for_operators, flags, *rest))
 
@@ -87,6 +90,8 @@ def packed_linear(out: Tensor | None, *arguments: Any) -> Tensor:
 
 
 def matmul(out: Tensor | None, a: Tensor, b: Tensor, flags: int, alpha: float, beta: float) -> Tensor:
+    if _routing.has_other_cards() and cards.why_pytorch(a, b.T if b.dim() == 2 else b, flags):
+        return cublas.matmul(out, a, b, flags, alpha, beta)
     return _call(_MATMUL, out, (a, b, flags, alpha) if out is None else (a, b, flags, alpha, beta))
 
 

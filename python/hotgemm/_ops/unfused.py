@@ -50,13 +50,13 @@ def pytorch_linear(x: Tensor, weight: Weight, bias: Tensor | None, *, widen: boo
         checks.broadcasts("bias", bias, weight.shape[:1])
     if widen or (bias is not None and bias.dtype != x.dtype):
         x, weight, bias = _widened(x), _widened(weight), None if bias is None else _widened(bias)
-    with _autocast_off(x):
+    with autocast_off(x):
         return F.linear(x, weight, bias)
 
 
 def pytorch_matmul(a: Tensor, b: Tensor, alpha: float, *, widen: bool) -> Tensor:
     checks.operand("b", b, "a", a)
-    with _autocast_off(a):
+    with autocast_off(a):
         if alpha != 1:
             return alpha * torch.matmul(_widened(a), _widened(b))
         return torch.matmul(_widened(a), _widened(b)) if widen else torch.matmul(a, b)
@@ -66,7 +66,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _routing.KERNEL_DTYPES else tensor
 
 
-def _autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+def autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     # The operands have been cast already, and autocast would undo their widening.
     if _routing.autocast_may_apply() and _routing.autocast_dtype(tensor) is not None:
         return torch.autocast(tensor.device.type, enabled=False)
