@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _FORMAT_OF_CODES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 CODE_DTYPES = tuple(_FORMAT_OF_CODES)
 _INT32_TERMS = 2**17  # this many products of -128 and -128 overflow
+_ROWS_THAT_REPAY_A_TRANSPOSE = 4096  # 8-bit tensor cores need K-major operands, and transposing bytes is slow
 
 
 def linear(
@@ -54,7 +55,7 @@ def linear(
 
 
 def has_matmul(a: Tensor, b: Tensor, out: Tensor) -> bool:
-    """Whether `matmul` takes these matrices. Packing has neither a gradient nor a size that a compiler can know."""
+    """Whether `matmul` suits these matrices. Packing has neither a gradient nor a size that a compiler can know."""
     return (
         a.dtype is b.dtype
         and a.dtype in CODE_DTYPES
@@ -64,6 +65,7 @@ def has_matmul(a: Tensor, b: Tensor, out: Tensor) -> bool:
         and not _routing.needs_gradient(a, b, out)
         and 0 < len(b) < _INT32_TERMS
         and out.numel() > 0
+        and (b.stride(0) == 1 or len(a) >= _ROWS_THAT_REPAY_A_TRANSPOSE)
     )
 
 

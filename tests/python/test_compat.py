@@ -58,19 +58,22 @@ def test_matmul_always_gives_fp16(stored, device):
         compat.matmul(a, a)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("m", "transposed", "operator"),
+    [(12, True, "quantized_linear_out"), (4096, False, "quantized_linear_out"), (12, False, "matmul_out")],
+)
 @pytest.mark.parametrize("stored", [torch.int8, torch.float8_e4m3fn], ids=str)
-def test_8_bit_operands_are_multiplied_as_they_are(stored, transposed, kernels):
-    a, b, c = whole(12, 200, device=kernels), whole(200, 9, device=kernels), whole(12, 9, device=kernels)
+def test_8_bit_operands_stay_in_8_bits_where_that_pays(stored, m, transposed, operator, kernels):
+    a, b, c = whole(m, 40, device=kernels), whole(40, 9, device=kernels), whole(m, 9, device=kernels)
     a[0, 0] = b[0, 0] = -128
     codes = [(each.T.contiguous().T if transposed else each).to(stored) for each in (a, b)]
     with Operators() as called:
         compat.gemm_lowbit(*codes, c, 8.0, 0.5)
-    assert called.names[-1] == "hotgemm::quantized_linear_out"
-    torch.testing.assert_close(c, reference(a, b.T / 4), rtol=0, atol=0 if stored is torch.int8 else 4)
+    assert called.names[-1] == f"hotgemm::{operator}"
+    torch.testing.assert_close(c, reference(a, b.T / 4), rtol=0 if stored is torch.int8 else 2e-3, atol=0)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 4, 8), (4, 0, 8), (4, 4, 0)])
 def test_empty_8_bit_operands(m, n, k, kernels):
-    a, b = whole(m, k, device=kernels), whole(k, n, device=kernels)
+    a, b = whole(m, k, device=kernels), whole(n, k, device=kernels).T
     assert_same(compat.matmul(a.char(), b.char()), reference(a, b.T))
