@@ -84,6 +84,10 @@ def test_deepseek_v4(tmp_path):
         return None
 
     tiny("cpu", "deepseek_v4", **DEEPSEEK_V4).save_pretrained(tmp_path)
+    try:
+        logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    except RuntimeError:
+        pytest.skip("this version of transformers, like 5.17, cannot run even the unquantized model in bf16")
     rewrite(tmp_path, random_layers.deepseek_fp4(1, 32)[0].settings, fp4_or_fp8)
     assert_read_alike(tmp_path, {"mxfp4", "fp8_block"}, transformers.FineGrainedFP8Config(dequantize=True))
 

@@ -32,7 +32,7 @@ def test_a_tie_goes_to_the_even_code(device, name):
     ties, rounded = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6], [0, 1, 1, 2, 2, 4, 4, 6]
     step = 448 if name == "nvfp4" else 1
     matrix = torch.tensor([ties, [-each for each in ties]], device=device) * step
-    assert (hotgemm.quantize(matrix, name).dequantize() / step).tolist() == [rounded, [-each for each in rounded]]
+    assert (hotgemm.quantize(matrix, name).dequantize().cpu() / step).tolist() == [rounded, [-each for each in rounded]]
 
 
 def test_an_mxfp4_scale_is_the_least_that_clips_nothing(device):
