@@ -24,7 +24,10 @@ HOTGEMM_DEVICE int shuffle_int(int value, int lane) { return __shfl_sync(~0U, va
 HOTGEMM_DEVICE float shuffle_xor(float value, int lane_mask) { return __shfl_xor_sync(~0U, value, lane_mask); }
 
 // redux.sync: the largest value in the warp.
-HOTGEMM_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0U, value); }
+HOTGEMM_DEVICE uint32_t warp_max(uint32_t value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
 
 // True in one lane of the warp, always the same one. The whole warp calls it.
 HOTGEMM_DEVICE bool elect_one() {
