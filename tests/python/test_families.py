@@ -138,6 +138,7 @@ def test_other_linear_classes_are_taken(family, quantize, hopper):
     model = copy.deepcopy(original)
     report = hotgemm.accelerate(model, quantize=quantize)
     assert sum(outcome.endswith(quantize or "runs hotgemm") for outcome in report.changed.values()) >= 8
+    assert report.left["transformer.h.0"].startswith("not fused, as hotgemm does not know")
     with Products() as products:
         found = logits(model)
     assert len(products.calls) == 9

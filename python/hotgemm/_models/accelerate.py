@@ -61,7 +61,7 @@ def apply(model: nn.Module, recipe: Recipe | None) -> Report:
             _fuse_layer(report, name, module, tied)
         elif families.is_a(module, "ForCausalLM"):
             _fuse_head(report, name, module)
-        elif type(module).__name__.endswith("DecoderLayer"):
+        elif families.is_any_layer(module):
             report.left[name] = f"not fused, as hotgemm does not know {type(module).__name__}"
 
     if "transformers.modeling_utils" in sys.modules and any(isinstance(each, Storing) for each in model.modules()):

@@ -110,6 +110,11 @@ def is_a(module: object, *roles: str) -> bool:
     return kind.__module__ in _BY_MODULE and kind.__name__.endswith(roles)
 
 
+def is_any_layer(module: object) -> bool:
+    """Of any family, whatever it calls them, and of a model's own code."""
+    return any(each.__name__.endswith(("DecoderLayer", "GradientCheckpointingLayer")) for each in type(module).__mro__)
+
+
 def rms_norm(module: Any) -> Norm:
     """`1 + weight` is computed at each call, since a write through `data` would leave a copy stale without a trace."""
     weight = module._parameters["weight"]

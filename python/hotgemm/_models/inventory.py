@@ -24,7 +24,7 @@ class Item(NamedTuple):
 
     @property
     def is_matrix(self) -> bool:
-        return self.parameter is None or self.parameter.dim() > 1 and not self.name.endswith("bias")  # noqa: RUF021
+        return self.parameter is None or (self.parameter.dim() > 1 and not self.name.endswith("bias"))
 
     @property
     def is_table(self) -> bool:
