@@ -26,15 +26,17 @@ driver::Grid small_grid(const Queue& queue, int64_t blocks, int threads, int sha
 }
 
 TileTable table_of(const Queue& queue, const Region& region, const Plan& plan) {
-  return {place_of<TokenTile>(queue, region), plan.token_units, Divisor(plan.info().tokens)};
+  return {place_of<TokenTile>(queue, region), plan.token_units, Divisor(plan.unit_tokens())};
 }
 
 void launch_sort(SortParams params, int64_t blocks, const Queue& queue) {
-  const int wanted = std::max(params.experts, params.slots / 2);
+  const int wanted = static_cast<int>(std::max<int64_t>(params.experts, params.slots / blocks));
   const int threads = std::min(round_up(wanted, kWarpThreads), kSortMaxThreads);
   const driver::Grid grid = small_grid(queue, blocks, threads, kSortSharedBytes);
   params.slots_per_block = ceil_div(params.slots, grid.blocks);
-  driver::launch(sort_kernel(params.offsets.data != nullptr), &params, grid, queue.stream);
+  if (params.counts != nullptr) driver::launch(sort_kernel(SortJob::kCount), &params, grid, queue.stream);
+  const SortJob job = params.offsets.data != nullptr ? SortJob::kFollowOffsets : SortJob::kSortIds;
+  driver::launch(sort_kernel(job), &params, grid, queue.stream);
 }
 
 void sort_slots(const hotgemm_experts_problem& layer, const LayerPlan& plan, const Queue& queue) {
@@ -47,7 +49,8 @@ void sort_slots(const hotgemm_experts_problem& layer, const LayerPlan& plan, con
   params.positions = place_of<int>(queue, plan.positions);
   params.rows_of_x = place_of<int>(queue, plan.rows_of_x);
   params.slot_experts = place_of<int>(queue, plan.slot_experts);
-  launch_sort(params, std::min(ceil_div(params.slots, 2 * kSortMaxThreads), 32), queue);
+  params.counts = place_of<int>(queue, plan.counts);
+  launch_sort(params, plan.counts ? std::min(ceil_div(params.slots, 512), kMostSortBlocks) : 1, queue);
 }
 
 // The routing is settled before a product touches a weight, and so is every earlier write to that weight.

@@ -39,7 +39,7 @@ struct LayerPlan {
 
   GroupedProduct gate_up, down;
   Plan gate_up_plan, down_plan;
-  Region gate_up_table, down_table, positions, rows_of_x, slot_experts;
+  Region gate_up_table, down_table, counts, positions, rows_of_x, slot_experts;
   Region hidden, down_operands;
   Region results;  // before them, it holds gate_up's prepared x
   int64_t scratch_bytes = 0;

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "experts/layer.h"
-#include "kernels/scheduler/params.h"
+#include "kernels/experts/params.h"
 
 namespace hotgemm {
 namespace {
@@ -93,8 +93,9 @@ LayerPlan::LayerPlan(const hotgemm_experts_problem& layer, const GroupedProduct&
   const int slots = down.shape.m, sorted_slots = down.shape.grouping.sorted ? slots : 0;
   Scratch scratch;
   gate_up_table = take_table(scratch, gate_up, gate_up_plan);
-  const bool same_tiles = gate_up_plan.info().tokens == down_plan.info().tokens;
+  const bool same_tiles = gate_up_plan.unit_tokens() == down_plan.unit_tokens();
   down_table = same_tiles ? gate_up_table : take_table(scratch, down, down_plan);
+  counts = scratch.take(slots > kSlotsSortedAtOnce ? kMostSortBlocks : 0, 4 * layer.experts);
   positions = scratch.take(sorted_slots, 4);
   rows_of_x = scratch.take(sorted_slots, 4);
   slot_experts = scratch.take(is_reordered(layer) ? slots : 0, 4);

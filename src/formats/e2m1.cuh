@@ -65,7 +65,7 @@ class E2m1Dequantizer : public DequantizerDefaults {
     constexpr uint32_t kMagnitudes = (7 << kTarget) * kBothHalves;
     const int up = kTarget - magnitude_bit(place), sign_up = 15 - sign_bit(place);
     if (up == sign_up) return word << up & (kMagnitudes | kSigns);
-    return ptx::mask_or(word << sign_up, kSigns, (up >= 0 ? word << up : word >> -up) & kMagnitudes);
+    return ptx::mask_or(up >= 0 ? word << up : word >> -up, kMagnitudes, word << sign_up & kSigns);
   }
 
   uint32_t even_ = 0, odd_ = 0;

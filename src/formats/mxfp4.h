@@ -49,7 +49,7 @@ class Mxfp4<T>::Dequantizer : public E2m1Dequantizer<T, 32> {
  public:
   Dequantizer() = default;
   explicit HOTGEMM_DEVICE Dequantizer(uint32_t entry)
-      : E2m1Dequantizer<T, 32>(multipliers(entry), multipliers(entry >> 8)) {}
+      : E2m1Dequantizer<T, 32>(multipliers(entry, 0), multipliers(entry, 1)) {}
 
   // `largest` is the largest of the row's plain scales. 255 is NaN.
   static HOTGEMM_DEVICE uint32_t row_scale(uint32_t largest) {
@@ -62,8 +62,8 @@ class Mxfp4<T>::Dequantizer : public E2m1Dequantizer<T, 32> {
   static HOTGEMM_DEVICE uint32_t raise(uint32_t row_scale) { return 253 - lesser(row_scale >> 23, 253U); }
 
   // An fp16's exponent is 224 less, and not below 0. Subnormal fp16 values add up like their bits.
-  static HOTGEMM_DEVICE uint32_t multipliers(uint32_t entry) {
-    const uint32_t exponents = entry & 0xFF * kBothHalves;
+  static HOTGEMM_DEVICE uint32_t multipliers(uint32_t entry, int first_byte) {
+    const uint32_t exponents = ptx::permute_bytes(entry, 0, 0x4240 + 0x101 * first_byte);
     if (std::is_same_v<T, bf16>) return exponents << 7;
     return ptx::add_pair_saturated(exponents, 224 * kBothHalves | kSigns) << 10;
   }

@@ -166,8 +166,9 @@ MainloopParams make_mainloop(const Call& call, const Operands& operands, Maps& m
     maps.ragged[index] = driver::tensor_map(source.tensor);
   };
   Source weight = operand_source(call, operands.weight, true);
-  // A prefill ring reaches only a few steps along each row, too few for DRAM to see long runs.
-  if ((plan.info().persistent() && weight.tma.read_once) || (call.shape.grouping && plan.band == 2))
+  // A prefill ring reaches only a few steps along each row, too few for DRAM to see long runs. Layers of
+  // experts gain 2 to 4% too.
+  if ((plan.info().persistent() && weight.tma.read_once) || call.shape.grouping)
     weight.tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   add(kWeightOperand, weight);
   // The narrow kernel copies x with cp.async, and needs no tensor map for it.

@@ -65,8 +65,10 @@ void prepare(const Call& call, const Operands& operands) {
                              operands.inner_scales.expert_words};
   // The thread count fixes the order of the norm's sum, so it follows from K alone.
   const int threads = std::min(round_up(ceil_div(call.shape.k, 16), kWarpThreads), kPrepareMaxThreads);
+  // Starting a block of one warp takes longer than its row's bytes do, and a layer of experts has many such rows.
+  const int blocks = threads == kWarpThreads ? std::min(params.all_tokens, 32 * call.device.sms) : params.all_tokens;
   driver::launch(prepare_kernel(call.shape.format->x_quantization(), call.shape.raw_x_regular ? raw.x.dtype : 0),
-                 &params, looping_grid(call, params.all_tokens, threads, kStatisticsBytes), call.stream);
+                 &params, looping_grid(call, blocks, threads, kStatisticsBytes), call.stream);
 }
 
 void stage_quantized_x(const Call& call, Operands& operands) {

@@ -102,8 +102,8 @@ constexpr void list_grouped_kernels(const Format& format, Add add) {
   };
   list(format.is_dequantized() ? Family::kNarrow : Family::kSwapped, 0, {8, 16});
   list(Family::kSwapped, 0, {32, 64});
-  if (!format.is_quantized()) list(Family::kWide, 128, {128});
   list(Family::kWide, 256, {format.quantizes_x() ? 96 : 128});
+  if (!format.is_quantized()) list(Family::kWide, 256, {160});
   list(Family::kPortable, 128, {widest_portable_tile(format)});
   list(Family::kPortable, 32, {16});
 }

@@ -34,6 +34,7 @@ struct Choice {
   [[nodiscard]] Geometry step() const { return info().step(); }
   [[nodiscard]] int steps(int k) const { return ceil_div(k, step().step_k); }
   [[nodiscard]] int row_groups() const { return ceil_div(rows, kGroupRows); }
+  [[nodiscard]] int unit_tokens() const { return info().tokens * share_weight; }
   [[nodiscard]] int share() const { return share_x * share_weight; }
   [[nodiscard]] bool splits_through_scratch() const { return split > 1 && info().family == Family::kPortable; }
   [[nodiscard]] int cluster() const { return splits_through_scratch() ? share() : split * share(); }

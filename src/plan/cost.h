@@ -16,7 +16,7 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
 void set_price(Plan& plan, const Shape& shape, const Device& device);
 
 // A grouped product has a correction of its own, which is fitted to whole layers in a chain.
-constexpr size_t kGroupedFeatures = 39;
+constexpr size_t kGroupedFeatures = 40;
 std::array<float, kGroupedFeatures> grouped_features_of(const Plan& plan, const Shape& shape, const Estimate& estimate);
 void set_grouped_price(Plan& plan, const Shape& shape, const Device& device);
 

@@ -9,7 +9,6 @@
 namespace hotgemm {
 namespace {
 
-constexpr double kL2BytesPerUs = 6.4e6;
 constexpr double kLaunchUs = 2.8;
 constexpr double kShortestWgmma = 32;  // clocks
 

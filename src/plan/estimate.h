@@ -9,6 +9,7 @@ namespace hotgemm {
 
 constexpr double kClocksPerUs = 1750;
 constexpr double kIntakeBytesPerClock = 62;  // of one SM
+constexpr double kL2BytesPerUs = 6.4e6;
 constexpr double kDramEfficiency = 0.91;
 constexpr double kLoadLatencyUs = 0.9;
 

@@ -1,3 +1,3 @@
-constexpr Layer<39, 48> kFirst{};
+constexpr Layer<40, 48> kFirst{};
 constexpr Layer<48, 16> kMiddle{};
 constexpr Layer<16, 1> kLast{};

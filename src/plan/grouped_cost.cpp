@@ -20,7 +20,7 @@ std::array<float, kGroupedFeatures> grouped_features_of(const Plan& plan, const 
       blocks * std::min(e.in_flight, e.steps * e.load) * plan.rows * plan.step().weight_bytes();
   // clang-format off
   return {
-      part(e.limits[kTensorCores]), part(e.limits[kIntake]), part(e.limits[kDram]), part(e.limits[kLatency]),
+      part(e.limits[kTensorCores]), part(e.limits[kIntake]), part(e.limits[kL2]), part(e.limits[kDram]), part(e.limits[kLatency]),
       part(e.limits[kOneWarpgroup]), ratio(total / 60), ratio(fill / 4), 4 * ratio(fill / e.load), ratio(blocks),
       ratio(e.load / blocks / 2), flag(e.load > blocks), flag(e.resident > blocks), flag(plan.blocks_per_sm == 0),
       static_cast<float>(3 * blocks * plan.shared_bytes / kHopperSharedBytes - 2), ratio(blocks * plan.threads / 512),
@@ -30,7 +30,7 @@ std::array<float, kGroupedFeatures> grouped_features_of(const Plan& plan, const 
       ratio(plan.split), ratio(plan.k_partitions), ratio(1.0 * plan.epilogue_warpgroups / plan.k_partitions),
       flag(plan.read_once != 0), flag(plan.late_trigger != 0), flag(kernel.persistent()), flag(plan.narrow()),
       flag(plan.output != Output::kGeneral), flag(plan.rows % kGroupRows != 0), flag(!shape.grouping.sorted),
-      flag(shape.grouping.gathers), flag(plan.x_by_tma != 0), flag(shape.prepared), flag(format.is_dequantized()), flag(format.is_promoted()),
+      flag(shape.grouping.gathers), ratio(plan.share_weight), flag(shape.prepared), flag(format.is_dequantized()), flag(format.is_promoted()),
       flag(format.is_microscaled()), ratio(format.weight.bits / 8.0),
   };
   // clang-format on

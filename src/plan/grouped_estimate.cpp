@@ -55,19 +55,21 @@ Estimate grouped_estimate(const Plan& plan, const Shape& shape, const Device& de
   e.resident = resident_blocks(plan, device);
   e.steps = std::ceil(1.0 * plan.steps(shape.k) / plan.split);
   e.in_flight = pace.steps_in_flight;
-  const double token_tiles = expected.tiles(kernel.tokens), tiles = token_tiles * plan.row_units * plan.split;
+  const double token_tiles = expected.tiles(plan.unit_tokens()) * plan.share_weight,
+               tiles = token_tiles * plan.row_units * plan.split;
   const double at_once = std::min(plan.blocks, e.sms * e.resident), rounds = std::ceil(tiles / at_once);
   e.tiles = tiles;
   e.active = expected.active();
   e.load = std::ceil(tiles / e.sms);
   const double narrowing =
-      kernel.persistent() ? std::max(32 * expected.tiles(32) / (kernel.tokens * token_tiles), 0.5) : 1;
+      kernel.persistent() ? std::max(32 * expected.tiles(32) / (kernel.tokens * token_tiles), 64.0 / kernel.tokens) : 1;
   const double weight = 1.0 * std::min(plan.rows, shape.n) * plan.step().weight_bytes();
   const double x = shape.m / token_tiles * plan.step().x_bytes();
   const double dram_bytes = expected.active() * shape.n * plan.steps(shape.k) * plan.step().weight_bytes();
   const double tile_tail = kernel.persistent() ? 0.3 : 0.35 + 0.002 * kernel.tokens;
   e.limits[kTensorCores] = e.load * e.steps * pace.groups * pace.clocks_per_group * narrowing / kClocksPerUs;
   e.limits[kIntake] = e.load * e.steps * (weight + x) / kIntakeBytesPerClock / kClocksPerUs;
+  e.limits[kL2] = 0.7 * tiles * e.steps * (weight / plan.share_weight + x) / kL2BytesPerUs;  // GPCs merge some reads
   e.limits[kDram] = dram_bytes / (kDramEfficiency * device.dram_bytes_per_us);
   e.limits[kLatency] = rounds * e.steps / e.in_flight * kLoadLatencyUs;
   e.limits[kOneWarpgroup] =

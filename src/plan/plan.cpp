@@ -58,7 +58,11 @@ const char* flaw_in_grouping(const Plan& plan, const Shape& shape) {
   if (plan.x_by_tma != 0 && (!plan.info().persistent() || shape.grouping.gathers)) {
     return "only a wide tile loads x by TMA, and only where its rows are in order";
   }
-  if (plan.share() > 1) return "a grouped product multicasts nothing";
+  // A dequantized weight is small beside x, and the producers' proxy fence would not cover another block's loads.
+  const bool may_multicast = plan.info().persistent() && !shape.format->is_dequantized();
+  if (plan.share_x > 1 || plan.share_weight > (may_multicast ? 4 : 1)) {
+    return "a grouped product multicasts only a weight that is not dequantized, to at most four wide tiles";
+  }
   return needs_relayout(plan, shape, true) ? "the kernel cannot read the experts where they lie" : nullptr;
 }
 
@@ -79,7 +83,7 @@ const char* complete_any(Plan& plan, const Shape& shape, const Device& device) {
 
   plan.row_units = ceil_div(shape.n, plan.rows * plan.share_x);
   plan.token_units =
-      shape.grouping ? most_token_tiles(shape, kernel.tokens) : ceil_div(shape.m, kernel.tokens * plan.share_weight);
+      shape.grouping ? most_token_tiles(shape, plan.unit_tokens()) : ceil_div(shape.m, plan.unit_tokens());
   const double blocks = 1.0 * shape.batch * plan.row_units * plan.token_units * plan.cluster();
   if (blocks > INT_MAX / 2) return "there are too many tiles";
   plan.blocks = static_cast<int>(blocks);

@@ -30,7 +30,8 @@ void expect_exact(const Case& c, const Values& values) {
   std::set<std::string> seen;
   for (const Plan& plan : plans_of(c)) {
     const std::string way = plan.family + (plan.tile[1] <= 24 ? ", narrow" : "");
-    if (seen.insert(way).second) EXPECT_TRUE(product.is_right(plan.text));
+    if (!seen.insert(way).second) continue;
+    EXPECT_TRUE(product.is_right(plan.text));
   }
 }
 

@@ -102,7 +102,7 @@ std::vector<std::string> traits_of(const Case& c, const Plan& plan) {
   if (plan.text.find("late_trigger") != std::string::npos) traits.emplace_back("late trigger");
   if (plan.blocks <= 4) traits.emplace_back("several tiles a block");
   if (c.n % 32 == 0 && c.out_dtype == c.dtype && !c.out.transposed) traits.push_back(traits[0] + ", for TMA");
-  if (plan.text.find("x_by_tma") != std::string::npos) traits.emplace_back("x by TMA");
+  if (plan.share[1] > 1) traits.emplace_back("weight multicast");
   if (c.is_quantized()) traits.push_back("groups of " + std::to_string(c.quantization.group_size));
   if (!c.is_quantized() && c.weight.transposed) traits.push_back(traits[0] + ", transposed");
   return traits;

@@ -20,8 +20,12 @@ struct TileTable {
   Divisor tile_tokens;
 };
 
+enum class SortJob : uint8_t { kCount, kSortIds, kFollowOffsets };
+
+constexpr int kMostSortBlocks = 32;
+constexpr int kSlotsSortedAtOnce = 2048;  // more are counted by a kernel of their own
 constexpr int kSortMaxThreads = HOTGEMM_MAX_EXPERTS;
-constexpr int kSortSharedBytes = 4 * (2 * kSortMaxThreads + 3 * kWarpThreads);
+constexpr int kSortSharedBytes = 4 * (kSortMaxThreads + 3 * kWarpThreads);
 
 // The sort has either ids to sort, or offsets that say how the rows are sorted already.
 struct SortParams {
@@ -34,6 +38,7 @@ struct SortParams {
   int* slot_experts;    // of the sorted slots, if it is not null
   Matrix out;           // with offsets: its rows past the last one become zero
   int out_columns;
+  int* counts;  // [block][expert], where a kernel of its own counts the slots; otherwise null
 };
 
 constexpr int kCombineWarps = 4;

@@ -1,6 +1,6 @@
-// Sorts the slots by expert, and writes the grouped scheduler's tables. Every block counts all slots for itself, so
-// none waits for another, and then places its own share of them. The order within an expert varies from run to run,
-// which no result depends on.
+// Sorts the slots by expert, and writes the grouped scheduler's tables. No block waits for another: one block counts
+// and places a few slots, and for many, a first launch counts each block's share. The order within an expert varies
+// from run to run, which no result depends on.
 #pragma once
 
 #include <hotgemm/tile/slab.cuh>
@@ -14,25 +14,34 @@ namespace hotgemm {
 class Sorter {
  public:
   HOTGEMM_DEVICE explicit Sorter(const SortParams& p) : p_(p) {
-    ptx::store_shared(earlier(expert_), 0);
-    ptx::store_shared(later(expert_), 0);
+    ptx::store_shared(counter(expert_), 0);
     ptx::sync_block();
   }
 
+  HOTGEMM_DEVICE void count_ids() const {
+    const int count = count_own_share();
+    if (expert_ < p_.experts) ptx::store_global(p_.counts + ptx::block_index() * p_.experts + expert_, count);
+  }
+
   HOTGEMM_DEVICE void sort_ids() const {
-    const auto first = static_cast<int>(lesser<int64_t>(int64_t{ptx::block_index()} * p_.slots_per_block, p_.slots));
-    for_each_slot(0, p_.slots, [&](int slot, int /*token*/, int expert) {
-      if (expert >= 0) ptx::atomic_add_shared(slot < first ? earlier(expert) : later(expert), 1);
-    });
-    ptx::sync_block();
-    const int before = ptx::load_shared<int>(earlier(expert_)), count = before + ptx::load_shared<int>(later(expert_));
+    int before = 0, count = 0;
+    if (p_.counts == nullptr) {
+      count = count_own_share();
+    } else if (expert_ < p_.experts) {
+#pragma unroll
+      for (int block = 0; block < kMostSortBlocks; ++block) {
+        const int share =
+            block < ptx::grid_blocks() ? ptx::load_global<int>(p_.counts + block * p_.experts + expert_) : 0;
+        before += block < ptx::block_index() ? share : 0;
+        count += share;
+      }
+    }
     const Scan ends = scan(count, 0, Plus{});
-    ptx::store_shared(earlier(expert_), ends.own - count + before);
+    ptx::store_shared(counter(expert_), ends.own - count + before);
     write_tables(ends.own - count, count);  // whose barriers also publish that cursor
 
-    const int end = first + lesser(p_.slots_per_block, p_.slots - first);
-    for_each_slot(first, end, [&](int slot, int token, int expert) {
-      const int position = expert >= 0 ? ptx::atomic_add_shared(earlier(expert), 1) : -1;
+    for_each_own_slot([&](int slot, int token, int expert) {
+      const int position = expert >= 0 ? ptx::atomic_add_shared(counter(expert), 1) : -1;
       ptx::store_global(p_.positions + slot, position);
       if (expert >= 0) describe_position(position, token, expert);
     });
@@ -45,9 +54,9 @@ class Sorter {
   HOTGEMM_DEVICE void follow_offsets() const {
     const int64_t offset = expert_ < p_.experts ? load_index(p_.offsets, 0, expert_) : 0;
     const Scan ends = scan(static_cast<int>(lesser<int64_t>(greater<int64_t>(offset, 0), p_.slots)), 0, Greater{});
-    ptx::store_shared(later(expert_), ends.own);
+    ptx::store_shared(counter(expert_), ends.own);
     ptx::sync_block();
-    const int start = expert_ > 0 ? ptx::load_shared<int>(later(expert_ - 1)) : 0;
+    const int start = expert_ > 0 ? ptx::load_shared<int>(counter(expert_ - 1)) : 0;
     write_tables(start, ends.own - start);
     if (p_.slot_experts != nullptr) find_experts_of_rows();
 
@@ -69,9 +78,16 @@ class Sorter {
     int own, total;
   };
 
-  // For each expert, counts of the slots before this block's share and of the rest.
-  static HOTGEMM_DEVICE SharedAddress earlier(int expert) { return ptx::shared_base() + 4 * expert; }
-  static HOTGEMM_DEVICE SharedAddress later(int expert) { return earlier(kSortMaxThreads + expert); }
+  // An expert's count of slots, and later the next position for one, or the end of its rows.
+  static HOTGEMM_DEVICE SharedAddress counter(int expert) { return ptx::shared_base() + 4 * expert; }
+
+  [[nodiscard]] HOTGEMM_DEVICE int count_own_share() const {
+    for_each_own_slot([&](int /*slot*/, int /*token*/, int expert) {
+      if (expert >= 0) ptx::atomic_add_shared(counter(expert), 1);
+    });
+    ptx::sync_block();
+    return ptx::load_shared<int>(counter(expert_));
+  }
 
   static HOTGEMM_DEVICE int64_t grid_thread() {
     return ptx::block_index() * ptx::block_threads() + ptx::thread_index();
@@ -89,7 +105,7 @@ class Sorter {
       }
       return v;
     };
-    const SharedAddress totals = later(kSortMaxThreads + round * kWarpThreads);
+    const SharedAddress totals = counter(kSortMaxThreads + round * kWarpThreads);
     const int warp = warp_index(), warps = ptx::block_threads() / kWarpThreads;
     value = scan_warp(value);
     if (lane_index() == kWarpThreads - 1) ptx::store_shared(totals + 4 * warp, value);
@@ -101,8 +117,10 @@ class Sorter {
 
   // Calls f(slot, token, expert), with several loads in flight.
   template <class Function>
-  HOTGEMM_DEVICE void for_each_slot(int begin, int end, Function f) const {
-    constexpr int kBatch = 8;
+  HOTGEMM_DEVICE void for_each_own_slot(Function f) const {
+    constexpr int kBatch = 2;
+    const auto begin = static_cast<int>(lesser<int64_t>(int64_t{ptx::block_index()} * p_.slots_per_block, p_.slots));
+    const int end = begin + lesser(p_.slots_per_block, p_.slots - begin);
     const int threads = ptx::block_threads();
 #pragma unroll 1
     for (int first = begin + ptx::thread_index(); first < end; first += kBatch * threads) {
@@ -150,7 +168,8 @@ class Sorter {
     for (int64_t row = grid_thread(); row < p_.slots; row += grid_threads()) {
       int expert = 0;
       for (int stride = kSortMaxThreads / 2; stride > 0; stride /= 2) {
-        if (expert + stride < p_.experts && ptx::load_shared<int>(later(expert + stride - 1)) <= row) expert += stride;
+        if (expert + stride < p_.experts && ptx::load_shared<int>(counter(expert + stride - 1)) <= row)
+          expert += stride;
       }
       ptx::store_global(p_.slot_experts + row, expert);
     }
@@ -161,12 +180,14 @@ class Sorter {
 };
 
 // It has a thread for each expert, or more.
-template <bool kFromOffsets>
+template <SortJob kJob>
 __global__ void __launch_bounds__(kSortMaxThreads, 1) sort(const __grid_constant__ SortParams p) {
   const Sorter sorter(p);
   ptx::wait_for_previous_grid();
   ptx::let_next_grid_start();
-  kFromOffsets ? sorter.follow_offsets() : sorter.sort_ids();
+  if constexpr (kJob == SortJob::kCount) sorter.count_ids();
+  if constexpr (kJob == SortJob::kSortIds) sorter.sort_ids();
+  if constexpr (kJob == SortJob::kFollowOffsets) sorter.follow_offsets();
 }
 
 }  // namespace hotgemm

@@ -8,13 +8,11 @@
 namespace hotgemm {
 
 // How a step of x lies in a stage: as slabs for wgmma, here. A layout has `kRuns` runs of `kRunBytes` for each token.
-template <class F, int kTileTokens>
+template <class F>
 struct SlabsOfX {
   static constexpr int kRuns = F::format().step().x_slabs, kRunBytes = kSlabRowBytes;
 
-  static HOTGEMM_DEVICE int offset(int token, int run, int byte) {
-    return static_cast<int>(Slab<>{0}.at(run * kTileTokens + token, byte));
-  }
+  static HOTGEMM_DEVICE int offset(int token, int byte) { return static_cast<int>(Slab<>{0}.at(token, byte)); }
 };
 
 // One of kWarps warps that take turns at a tile's tokens. All of its lanes arrive at the stage's barrier.
@@ -32,14 +30,22 @@ class GatheringProducer {
       const StepRange steps = scheduler.steps();
       if constexpr (F::format().has_blocks()) prefetch_block_scales(tile, steps);
       ptx::wait_for_previous_grid();
+      // A lone warp pays for each instruction and branch, so only a ragged last step works out how much to copy.
+      const int whole = lesser(steps.end, static_cast<int>(x_.row_bytes) / kStepBytes);
+      int step = steps.begin;
+      const auto fill_stages = [&](int end, auto bring_x) {
 #pragma unroll 1
-      for (int step = steps.begin; step < steps.end; ++step) {
-        ring.wait_until_empty();
-        by_tma() ? load_box(ring, step) : copy_tokens(ring.stage(), step);
-        if constexpr (F::format().has_blocks()) copy_scales(ring.stage(), step);
-        ptx::copy_arrive(ring.full());
-        ring.advance();
-      }
+        for (; step < end; ++step) {
+          ring.wait_until_empty();
+          bring_x(ring.stage() + mainloop_.operands[kXOperand].offset);
+          if constexpr (F::format().has_blocks()) copy_scales(ring.stage(), step);
+          ptx::copy_arrive(ring.full());
+          ring.advance();
+        }
+      };
+      if (by_tma()) return fill_stages(steps.end, [&](SharedAddress to) { load_box(to, ring.full(), step); });
+      fill_stages(whole, [&](SharedAddress to) { copy_runs<Layout::kRuns>(to, step * kStepBytes + lane_byte(), 16); });
+      fill_stages(steps.end, [&](SharedAddress to) { copy_ragged_step(to, step); });
     });
     ptx::copy_commit();
     ptx::copy_wait<0>();
@@ -47,6 +53,7 @@ class GatheringProducer {
 
  private:
   static constexpr int kLanesPerToken = Layout::kRunBytes / 16, kTokensPerCopy = kWarpThreads / kLanesPerToken;
+  static constexpr int kStepBytes = Layout::kRuns * Layout::kRunBytes, kRunStride = kTokens * Layout::kRunBytes;
   static constexpr int kTurn = kWarps * kTokensPerCopy;  // tokens from one copy of a warp to its next
   static constexpr int kCopies = kTokens / kTurn, kScaleCopies = ceil_div(kTokens, kWarps* kWarpThreads);
 
@@ -69,34 +76,43 @@ class GatheringProducer {
     for (int i = 0; i < kScaleCopies && F::format().has_blocks(); ++i) scale_rows_[i] = row_of(scale_token(i));
   }
 
-  HOTGEMM_DEVICE void copy_tokens(SharedAddress stage, int step) const {
-    const int byte = lane_index() % kLanesPerToken * 16;
-    const SharedAddress to = stage + mainloop_.operands[kXOperand].offset;
+  [[nodiscard]] static HOTGEMM_DEVICE int lane_byte() { return lane_index() % kLanesPerToken * 16; }
+
+  // Copies `bytes` of this lane's 16 in each of kRuns runs, which start at byte `start` of the rows.
+  template <int kRuns>
+  HOTGEMM_DEVICE void copy_runs(SharedAddress to, int start, int bytes) const {
+    const uint8_t* from = kept(x_.data + start);
 #pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      // The last token stands in for those that would share a branch with it. A narrow stage has no room for them.
+      if (i != 0 && (kTurn == 1 || i * kTurn % 32 == 0) && i * kTurn >= count_) break;
+      const uint8_t* row = from + uint64_t{static_cast<uint32_t>(rows_[i])} * static_cast<uint32_t>(x_.row_stride);
+      const int swizzled = i * kTurn % 8;
+      const SharedAddress place =
+          to + Layout::offset(swizzled + first_token(), lane_byte()) + (i * kTurn - swizzled) * Layout::kRunBytes;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+        ptx::copy_async(place + run * kRunStride, row + run * Layout::kRunBytes, bytes);
+    }
+  }
+
+  HOTGEMM_DEVICE void copy_ragged_step(SharedAddress to, int step) const {
+#pragma unroll 1
     for (int run = 0; run < Layout::kRuns; ++run) {
-      const int start = (step * Layout::kRuns + run) * Layout::kRunBytes + byte;
-      const int bytes = lesser(greater(static_cast<int>(x_.row_bytes) - start, 0), 16);
-      const uint8_t* from = kept(x_.data + (bytes > 0 ? start : 0));
-#pragma unroll
-      for (int i = 0; i < kCopies; ++i) {
-        // The last token stands in for those that would share a branch with it. A narrow stage has no room for them.
-        if ((kTurn == 1 || i * kTurn % 16 == 0) && i * kTurn >= count_) break;
-        const int swizzled = i * kTurn % 8, whole = i * kTurn - swizzled;
-        const uint64_t offset = uint64_t{static_cast<uint32_t>(rows_[i])} * static_cast<uint32_t>(x_.row_stride);
-        ptx::copy_async(to + Layout::offset(swizzled + first_token(), run, byte) + whole * Layout::kRunBytes,
-                        from + offset, bytes);
-      }
+      const int start = step * kStepBytes + run * Layout::kRunBytes + lane_byte();
+      const int bytes = kept(lesser(greater(static_cast<int>(x_.row_bytes) - start, 0), 16));
+      copy_runs<1>(to + run * kRunStride, bytes > 0 ? start : 0, bytes);
     }
   }
 
   // Where the rows of x are in order already. The weight's producer expects these bytes with its own.
-  HOTGEMM_DEVICE void load_box(const Ring& ring, int step) const {
+  HOTGEMM_DEVICE void load_box(SharedAddress to, SharedAddress full, int step) const {
     const TmaOperand& x = mainloop_.operands[kXOperand];
     if (warp_ != 0 || lane_index() != 0) return;
 #pragma unroll
     for (int run = 0; run < Layout::kRuns; ++run) {
-      ptx::tma_load(ring.stage() + x.offset + run * x.box_bytes, map_,
-                    {step * x.inner_step + run * x.box_distance, rows_[0], 0, 0}, ring.full(), Eviction::kNormal);
+      const int4 at{step * x.inner_step + run * x.box_distance, rows_[0], 0, 0};
+      ptx::tma_load(to + run * x.box_bytes, map_, at, full, Eviction::kNormal);
     }
   }
 
@@ -143,6 +159,7 @@ HOTGEMM_DEVICE void produce_weight(int warp, const Params& p, Ring ring, const S
       ptx::wait_for_previous_grid();
       ptx::let_next_grid_start();
     }
+    if (scheduler.multicast().count > 1) ring.drain();
   } else if constexpr (F::format().has_groups()) {
     produce<1, kFences>(kScaleOperand, p, ring, scheduler);
   }

@@ -28,7 +28,7 @@ HOTGEMM_DEVICE void run_persistent_block(const PersistentParams& p, Consume cons
     if constexpr (!kIsStacked<F>) {
       if (uses_tma<F>(producer) && ptx::elect_one()) run_tma_producer<F>(producer, p, ring, scheduler);
     } else if (producer % 2 == kXOperand) {  // the spare warp takes half of x
-      GatheringProducer<F, SlabsOfX<F, kTokens>, kTokens, 2>(p, producer / 2).run(ring, scheduler);
+      GatheringProducer<F, SlabsOfX<F>, kTokens, 2>(p, producer / 2).run(ring, scheduler);
     } else if (ptx::elect_one()) {
       produce_weight<F, F::format().step().weight_slabs>(producer, p, ring, scheduler);
     }

@@ -12,10 +12,13 @@
 
 namespace hotgemm {
 
+// Only persistent blocks multicast. They share the weight, and divide an entry of the table among them.
+HOTGEMM_CONSTEXPR int grouped_abilities(int can) { return (can & kPersistent) != 0 ? kMulticast : can & kSplitK; }
+
 template <int kCan, int kTokens>
-class GroupedScheduler : public ClusterPlace<kCan & kSplitK> {
+class GroupedScheduler : public ClusterPlace<kCan> {
  public:
-  using ClusterPlace<kCan & kSplitK>::ClusterPlace;
+  using ClusterPlace<kCan>::ClusterPlace;
 
   template <class F>
   HOTGEMM_DEVICE void for_each(F f) const {
@@ -50,21 +53,35 @@ class GroupedScheduler : public ClusterPlace<kCan & kSplitK> {
     return {bits.x, bits.y};
   }
 
-  // Within a band, the tokens vary fastest.
+  // Within a band, the tokens vary fastest. Wide tiles take as long as their tokens, in runs of 32, and a nearly empty
+  // one still waits for all of its weight. So they get equal shares of the band, of which the last may be empty.
   [[nodiscard]] HOTGEMM_DEVICE Tile tile_of(const TokenTile& entry, int row_tile) const {
     const Raster& raster = this->p_.raster;
-    const int tokens = entry.band_tokens();
-    int token = entry.band_start;
-    if (tokens > kTokens) {
-      const uint32_t in_band = entry.place_in_band() * raster.row_units + row_tile, width = ceil_div(tokens, kTokens);
-      row_tile = static_cast<int>(in_band / width);
-      token += static_cast<int>(in_band % width) * kTokens;
+    const MulticastGroup group = this->multicast();
+    const uint32_t tokens = entry.band_tokens(), entries = ceil_div(ceil_div(tokens, kTokens), group.count);
+    uint32_t place = 0;
+    if (entries > 1) {
+      const uint32_t in_band = entry.place_in_band() * raster.row_units + row_tile;
+      row_tile = static_cast<int>(in_band / entries);
+      place = in_band % entries;
     }
-    return {entry.expert(), row_tile * raster.tile_rows, token, entry.band_start + tokens};
+    uint32_t begin = place * kTokens, end = tokens;
+    if constexpr (kTokens > 64) {
+      const uint32_t runs = ceil_div(tokens, 32), tiles = entries * group.count,
+                     tile = place * group.count + group.member.token;
+      const auto start_of = [&](uint32_t i) {
+        return lesser(32 * (i * (runs / tiles) + lesser(i, runs % tiles)), tokens);
+      };
+      begin = start_of(tile);
+      end = start_of(tile + 1);
+    }
+    return {entry.expert(), row_tile * raster.tile_rows, entry.band_start + static_cast<int>(begin),
+            entry.band_start + static_cast<int>(end)};
   }
 };
 
 template <class F, int kCan, int kTokens>
-using SchedulerFor = std::conditional_t<kIsStacked<F>, GroupedScheduler<kCan, kTokens>, DenseScheduler<kCan>>;
+using SchedulerFor =
+    std::conditional_t<kIsStacked<F>, GroupedScheduler<grouped_abilities(kCan), kTokens>, DenseScheduler<kCan>>;
 
 }  // namespace hotgemm

@@ -22,7 +22,7 @@ namespace hotgemm {
 struct NarrowX {
   static constexpr int kRuns = 1, kRunBytes = kNarrowTokenBytes;
 
-  static HOTGEMM_DEVICE int offset(int token, int /*run*/, int byte) { return narrow_x_offset(token, byte); }
+  static HOTGEMM_DEVICE int offset(int token, int byte) { return narrow_x_offset(token, byte); }
 };
 
 // x goes by cp.async, from a whole warp. An SM's TMA works through one queue, where these few bytes, which everything

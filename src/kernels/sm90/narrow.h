@@ -9,7 +9,7 @@ HOTGEMM_CONSTEXPR bool can_fuse_prologue(int tokens) { return tokens == 8; }
 
 // The registers of a thread are few enough that blocks of two products fit on an SM together.
 HOTGEMM_CONSTEXPR int narrow_registers(int tokens, bool grouped) {
-  return tokens <= 16 ? 48 + 2 * tokens + (grouped ? 16 : 0) : 128;
+  return tokens <= 16 ? 64 + tokens + (grouped ? tokens : 0) : 128;
 }
 HOTGEMM_CONSTEXPR int narrow_max_warpgroups(int tokens, bool grouped) {
   return lesser(512 / narrow_registers(tokens, grouped) - 1, 4);

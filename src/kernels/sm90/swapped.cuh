@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(swapped_max_threads(F::format(), kTokens, kIsS
     if constexpr (!kIsStacked<F>) {
       if (ptx::elect_one()) run_tma_producer<F>(producer, p, block.ring, block.scheduler);
     } else if (producer == kXOperand) {
-      GatheringProducer<F, SlabsOfX<F, kTokens>, kTokens>(p).run(block.ring, block.scheduler);
+      GatheringProducer<F, SlabsOfX<F>, kTokens>(p).run(block.ring, block.scheduler);
     } else if (ptx::elect_one()) {
       produce_weight<F, F::format().step().weight_slabs>(producer, p, block.ring, block.scheduler);
     }
@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(swapped_max_threads(F::format(), kTokens, kIsS
 
   WgmmaMainloop<F, 1, kTokens> mainloop(block.context(), block.scheduler.multicast());
   block.wait_for_inputs();
-  block.template consume<!F::format().is_promoted()>(mainloop, [](const auto& scales) { scales.fetch(); });
+  constexpr bool kHasSpareRegisters = !F::format().is_promoted() && !(kIsStacked<F> && F::format().is_microscaled());
+  block.template consume<kHasSpareRegisters>(mainloop, [](const auto& scales) { scales.fetch(); });
 }
 
 }  // namespace hotgemm

@@ -12,7 +12,10 @@ driver::Kernel route_kernel(int experts) {
   return &route<HOTGEMM_MAX_EXPERTS / kWarpThreads>;
 }
 
-driver::Kernel sort_kernel(bool from_offsets) { return from_offsets ? &sort<true> : &sort<false>; }
+driver::Kernel sort_kernel(SortJob job) {
+  if (job == SortJob::kCount) return &sort<SortJob::kCount>;
+  return job == SortJob::kSortIds ? &sort<SortJob::kSortIds> : &sort<SortJob::kFollowOffsets>;
+}
 
 driver::Kernel combine_kernel(int dtype) { return dtype == HOTGEMM_F16 ? &combine<f16> : &combine<bf16>; }
 
