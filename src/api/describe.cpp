@@ -21,7 +21,7 @@ std::string why(const Plan& plan, const Shape& shape, const Device& device) {
   std::string text = concat("limited by ", estimate(plan, shape, device).tightest_limit());
   if (!suits_wgmma_families(shape, device)) text += concat("; ", reason_for_no_wgmma(shape, device));
   if (shape.grouping) {
-    text += concat("; priced for ", std::setprecision(3), 1.0 * shape.m / shape.grouping.experts, " tokens an expert");
+    text += concat("; tokens an expert, on average: ", std::setprecision(3), 1.0 * shape.m / shape.grouping.experts);
   }
   if (plan.split > 1)
     text += concat("; ", plan.units * plan.share(), " tiles alone would not fill ", device.sms, " SMs evenly");
