@@ -82,6 +82,17 @@ def test_the_fit_gets_features_for_every_plan_but_those_that_it_reports(tool, ch
     assert f"Layer<{data.features.shape[-1]}, " in (ROOT / "src/plan/fitted.inc").read_text()
 
 
+def test_the_fit_gets_both_products_of_every_layer_of_experts(tool, tmp_path, capsys):
+    if not (program := ROOT / "build/python/tests/tuner_features").exists():
+        pytest.skip("needs the build of scripts/setup --dev")
+    with lzma.open(ROOT / "tools/tune/sweeps/experts/h100.jsonl.xz", "rt") as lines:
+        (tmp_path / "layers.jsonl").write_text("".join(lines.readlines()[::20]))
+    data = tool("fit").load([tmp_path / "layers.jsonl"], program)
+    assert "the planner refuses 0 of" in capsys.readouterr().out
+    assert data.product.shape[-1] == 2
+    assert f"Layer<{data.features.shape[-1]}, " in (ROOT / "src/plan/fitted_grouped.inc").read_text()
+
+
 def test_a_premium_keeps_no_rival_out_of_a_sweep(tool):
     plans = [(9, -4), (6, 0), (20, 0), (4, 30)]
     ranked = [{"predicted_us": predicted, "premium_us": premium} for predicted, premium in plans]

@@ -65,8 +65,7 @@ class DequantizedSteps {
   explicit HOTGEMM_DEVICE DequantizedSteps(const ConsumerContext& context)
       : context_(context),
         codes_(kept(Slab<kRowBytes>{0}.fragment_address(context.warp_row(), 0))),
-        entries_{kept(context.row_entry_offset(context.lane_row())),
-                 kept(context.row_entry_offset(context.lane_row() + 8))} {}
+        entry_(kept(context.row_entry_offset(context.lane_row()))) {}
   HOTGEMM_DEVICE void start(const Tile& tile, int /*step*/) { tokens_ = tile.token_end - tile.token; }
 
   template <class Function>
@@ -131,16 +130,16 @@ class DequantizedSteps {
       const SharedAddress entries = x + 2 * kXSlabBytes + context_.step_entry_offset(entry);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int offset = m == 0 ? 0 : context_.row_entry_offset(kRepeatRows);
-        rows[i] = Dequantizer(ptx::load_shared<uint32_t>(entries + offset + entries_[i]));
+        const int offset = context_.row_entry_offset(m * kRepeatRows + 8 * i);
+        rows[i] = Dequantizer(ptx::load_shared<uint32_t>(entries + offset + entry_));
       }
     }
   }
 
   const ConsumerContext context_;
-  // Where in a stage this lane reads its codes, and its two rows' entries.
+  // Where in a stage this lane reads its codes, and its upper row's entry.
   const uint32_t codes_;
-  const int entries_[2];  // NOLINT(modernize-use-default-member-init): they follow from the context
+  const int entry_;
   int tokens_ = 0;
 };
 
