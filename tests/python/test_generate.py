@@ -187,9 +187,12 @@ def test_the_command_compares_every_contender(bench, config_file, hopper, monkey
 def measured(config_file, hopper, monkeypatch):
     """Runs each contender for one step, and gives the results and the compiled graphs."""
 
-    def run_once(stepper, ids):
+    def first_step(stepper, ids):
         stepper.prefill(ids)
-        return stepper.step().float().cpu(), 1.0, 0
+        return stepper.step().float().cpu()
+
+    def run_once(stepper, _, trials):
+        return torch.cat([first_step(stepper, each) for each in trials[:2].split(1)]), 1.0, 0
 
     def measure(values, *formats):
         config_file.write_text(json.dumps(values))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _json_files
-from .._models import quantization
+from .._models import experts, quantization
 from .._models.accelerate import accelerate
 from .._quantized.formats import FORMATS, Format
 from . import configurations, reference, timing
@@ -46,7 +46,7 @@ class Result:
     tokens_per_second: float
     speedup: float
     peak_bytes: int
-    logit_difference: float  # of the first step
+    logit_difference: float  # of the first step, in the best of the trials
     product_difference: float  # the largest of any linear layer or layer of experts, on transformers' own input
     compile_seconds: float
     layers_in_a_block: int | None
@@ -98,7 +98,7 @@ def measure(source: Source, formats: Sequence[Format], *, whole_graph: bool) -> 
     model = source.make(_DEVICE)
     vocabulary = model.config.get_text_config().vocab_size
     prompt = torch.randint(vocabulary, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)).to(_DEVICE)
-    first_speed = None
+    first_speed, trials = None, _trials(model, prompt)
     for index, format_name in enumerate([None, None, *formats]):
         if index > 2:  # the 16-bit weights are gone
             del model
@@ -112,12 +112,12 @@ def measure(source: Source, formats: Sequence[Format], *, whole_graph: bool) -> 
         if decoder.layers_in_a_block is None:
             torch.compiler.reset()  # or PyTorch 2.11 may go on running the previous contender's code
         with torch.no_grad():
-            expected = reference.compute(model, source.config, prompt)
+            expected = reference.compute(model, source.config, trials)
             started = time.perf_counter()
             decoder.prefill(prompt)
             decoder.step()
             compile_seconds = time.perf_counter() - started
-            logits, speed, peak_bytes = _time(decoder, prompt)
+            logits, speed, peak_bytes = _time(decoder, prompt, trials)
         first_speed, size = first_speed or speed, decoder.layers_in_a_block
         del decoder
         yield Result(
@@ -126,21 +126,32 @@ def measure(source: Source, formats: Sequence[Format], *, whole_graph: bool) -> 
             tokens_per_second=speed,
             speedup=speed / first_speed,
             peak_bytes=peak_bytes,
-            logit_difference=reference.difference(logits, expected.logits).item(),
+            logit_difference=torch.stack([*map(reference.difference, logits, expected.logits)]).min().item(),
             product_difference=expected.product_difference,
             compile_seconds=compile_seconds,
             layers_in_a_block=size,
         )
 
 
-def _time(decoder: Decoder, prompt: Tensor) -> tuple[Tensor, float, int]:
-    """The first step's logits as the graph gives them, the tokens a second, and the most bytes allocated."""
+def _trials(model: Any, prompt: Tensor) -> Tensor:
+    """The prompts on which logits are compared.
+
+    A near tie in a router sends a token to another expert, after which a deep random model's logits are off by half,
+    even between transformers in two dtypes. A prompt of two tokens often has no such tie. A wrong kernel spoils all.
+    """
+    return torch.cat([prompt, prompt.roll(1)]).T if any(map(experts.is_experts, model.modules())) else prompt
+
+
+def _time(decoder: Decoder, prompt: Tensor, trials: Tensor) -> tuple[Tensor, float, int]:
+    """Each trial's logits as the graph gives them, the tokens a second, and the most bytes allocated."""
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     replay, logits = _captured(decoder.step)
-    decoder.prefill(prompt)
-    replay()
-    first_logits = logits.float().cpu()
+    first_logits = []
+    for trial in trials.split(1):
+        decoder.prefill(trial)
+        replay()
+        first_logits.append(logits.to("cpu", torch.float32, copy=True))
     seconds = []
     for _ in range(_ROUNDS):
         decoder.prefill(prompt)
@@ -150,7 +161,7 @@ def _time(decoder: Decoder, prompt: Tensor) -> tuple[Tensor, float, int]:
             replay()
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
-    return first_logits, NEW_TOKENS / median(seconds), torch.cuda.max_memory_allocated()
+    return torch.cat(first_logits), NEW_TOKENS / median(seconds), torch.cuda.max_memory_allocated()
 
 
 def _captured(step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:

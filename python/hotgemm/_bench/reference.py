@@ -12,11 +12,11 @@ from .._models.quantized_experts import QuantizedExperts
 
 
 class Reference(NamedTuple):
-    logits: Tensor  # after the prompt's last token
+    logits: Tensor  # after each prompt's last token
     product_difference: float  # the largest of any of hotgemm's modules, when it is given transformers' input
 
 
-def compute(model: Any, config: Any, prompt: Tensor) -> Reference:
+def compute(model: Any, config: Any, prompts: Tensor) -> Reference:
     """`config` is the model's from before `accelerate`. Only one module is dequantized at a time."""
     from transformers import AutoModelForCausalLM
 
@@ -39,7 +39,7 @@ def compute(model: Any, config: Any, prompt: Tensor) -> Reference:
             module.register_forward_hook(functools.partial(compare, ours))
         module._parameters.update(ours._parameters)
         module._buffers.update({key: ours._buffers[key] for key in module._buffers})
-    logits = plain(input_ids=prompt, use_cache=False).logits[:, -1:]
+    logits = plain(input_ids=prompts, use_cache=False).logits[:, -1:]
     return Reference(logits.float().cpu(), torch.stack([each.cpu() for each in differences]).max().item())
 
 
