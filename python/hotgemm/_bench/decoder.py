@@ -81,7 +81,7 @@ class Decoder:
 
 @contextlib.contextmanager
 def _experts_for_decoding(model: Any) -> Iterator[None]:
-    """`generate` has transformers' experts change to `batched_mm` after the prefill."""
+    """In transformers 5.17, `generate` changes to `batched_mm` after the prefill. Later ones choose at each call."""
     config = model.config.get_text_config()
     switches = config._experts_implementation == "grouped_mm"
     if switches:
