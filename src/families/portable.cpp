@@ -95,10 +95,10 @@ class Portable : public FamilyHost {
     const PortableShape layout = shape_of(kernel);
     const double clocks =
         mma_sync_clocks(kernel) + 0.5 * (layout.token_warps - 1) * kernel.format->weight.dequantize_clocks;
-    Pace pace{1.0 * plan.rows / kGroupRows, clocks, (layout.stages() - 1.0) * layout.k_partitions};
+    Pace pace{1.0 * plan.rows / kGroupRows, clocks, (layout.stages() - 1.0) * layout.k_partitions / layout.parts};
     // Four warps are one for each scheduler, which then has nothing to hide their latencies with.
     pace.warpgroup_clocks = (layout.threads() == kWarpgroupThreads ? 1.5 : 1) * pace.groups * clocks;
-    pace.tail_us = 1.5 + (plan.split > 1 ? 1.5 + 1e-6 * plan.split * shape.m * shape.n : 0);
+    pace.tail_us = 1.5 + (plan.split > 1 ? 2 + plan.split * (0.3 + 1.5e-6 * shape.m * shape.n) : 0);
     pace.fitted = false;
     return pace;
   }

@@ -10,35 +10,47 @@
 
 namespace hotgemm {
 
+template <class F>
+constexpr bool kHasPlainSteps = !F::format().is_dequantized() && !F::format().is_promoted();
+
 // One step's operands, from the warp's first row and token on.
 struct StepSlabs {
   SharedAddress weight, x, entries, token_scales;
   int weight_slab_bytes, x_slab_bytes, entry_bytes;  // from one to the next
 };
 
-template <class F, int kRows, int kTokens>
+template <class F, int kRows, int kTokens, int kRowBytes>
 class WarpMainloop {
  public:
   explicit HOTGEMM_DEVICE WarpMainloop(int entries_per_step) : entries_per_step_(entries_per_step) {}
 
-  // Calls copy(0) and copy(1), which start a later step's loads: where it can, while the tensor cores have work.
-  template <class Copy>
-  HOTGEMM_DEVICE void multiply(const StepSlabs& step, Copy copy) {
-    if constexpr (F::format().is_dequantized() || F::format().is_promoted()) {
-      copy(0);
-      copy(1);
-    }
-    if constexpr (F::format().is_dequantized()) {
-      multiply_dequantized(step);
-    } else if constexpr (F::format().is_promoted()) {
-      multiply_promoted(step);
+  HOTGEMM_DEVICE void start(const StepSlabs& first) {
+    if constexpr (kHasPlainSteps<F>) ahead_ = load(first, 0);
+  }
+
+  // After its last read of `step`, it calls await_next() and then refill(), which may overwrite that step. A plain step
+  // keeps its last multiplications for after those, so that the tensor cores have work across the barrier.
+  template <class AwaitNext, class Refill>
+  HOTGEMM_DEVICE void multiply(const StepSlabs& step, const StepSlabs& next, AwaitNext await_next, Refill refill) {
+    if constexpr (kHasPlainSteps<F>) {
+      constexpr int kMmas = kRowBytes / kMmaBytes;
+#pragma unroll
+      for (int i = 1; i <= kMmas; ++i) {
+        const Fragments now = ahead_;
+        if (i == kMmas) await_next();
+        ahead_ = load(i < kMmas ? step : next, i % kMmas);
+        if (i == kMmas) refill();
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) multiply_tile(sums_[tile], now.a[tile], now.b);
+      }
     } else {
-      const auto fragment_of = [&](int tile, int i) {
-        const uint4 fragment = Slab<>{step.weight}.fragment(16 * tile, i * kMmaBytes);
-        if (tile == kTiles - 1 && i < 2) copy(i);
-        return fragment;
-      };
-      multiply_fragments(sums_, fragment_of, step.x);
+      if constexpr (F::format().is_dequantized()) {
+        multiply_dequantized(step);
+      } else {
+        multiply_promoted(step);
+      }
+      await_next();
+      refill();
     }
   }
 
@@ -49,7 +61,13 @@ class WarpMainloop {
  private:
   using Operand = MmaType<F>;
   static constexpr int kTiles = kRows / 16;
-  using AllSums = Accumulator<SumOf<Operand>, kTokens>[kTiles];
+  using Sums = Accumulator<SumOf<Operand>, kTokens>;
+  using AllSums = Sums[kTiles];
+
+  // The operands of one mma's worth of K.
+  struct Fragments {
+    uint4 a[kTiles], b[kTokens / 16];
+  };
 
   // Older GPUs have no fp8 mma. Moved into an fp16's place, an e4m3's bits are worth 1/256 of it, subnormals included.
   static constexpr float kFp8Factor = std::is_same_v<Operand, e4m3> ? 256 * 256 : 1;
@@ -71,6 +89,23 @@ class WarpMainloop {
     }
   }
 
+  static HOTGEMM_DEVICE void multiply_tile(Sums& sums, uint4 a, const uint4 (&b)[kTokens / 16]) {
+#pragma unroll
+    for (int j = 0; j < kTokens / 16; ++j) {
+      mma(sums.fragments[2 * j], a, {b[j].x, b[j].y});
+      mma(sums.fragments[2 * j + 1], a, {b[j].z, b[j].w});
+    }
+  }
+
+  static HOTGEMM_DEVICE Fragments load(const StepSlabs& step, int i) {
+    Fragments loaded;
+#pragma unroll
+    for (int j = 0; j < kTokens / 16; ++j) loaded.b[j] = Slab<kRowBytes>{step.x}.two_columns(16 * j, i * kMmaBytes);
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t) loaded.a[t] = Slab<kRowBytes>{step.weight}.fragment(16 * t, i * kMmaBytes);
+    return loaded;
+  }
+
   // fragment_of(tile, i) is the weight's operand in the slab's i-th mma.
   template <class FragmentOf>
   static HOTGEMM_DEVICE void multiply_fragments(AllSums& sums, FragmentOf fragment_of, SharedAddress x) {
@@ -80,14 +115,7 @@ class WarpMainloop {
 #pragma unroll
       for (int j = 0; j < kTokens / 16; ++j) b[j] = Slab<>{x}.two_columns(16 * j, i * kMmaBytes);
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const uint4 a = fragment_of(tile, i);
-#pragma unroll
-        for (int j = 0; j < kTokens / 16; ++j) {
-          mma(sums[tile].fragments[2 * j], a, {b[j].x, b[j].y});
-          mma(sums[tile].fragments[2 * j + 1], a, {b[j].z, b[j].w});
-        }
-      }
+      for (int tile = 0; tile < kTiles; ++tile) multiply_tile(sums[tile], fragment_of(tile, i), b);
     }
   }
 
@@ -109,7 +137,7 @@ class WarpMainloop {
   // A format with a fixed group size picks its scale by the mma's index, which must then be a constant: hence the
   // unrolling. A small tile needs it too, to hide its latencies.
   HOTGEMM_DEVICE void multiply_dequantized(const StepSlabs& step) {
-    constexpr int kRowBytes = F::format().step().weight_row_bytes;
+    constexpr int kCodeBytes = F::format().step().weight_row_bytes;
 #pragma unroll(F::format().scales.group != 0 || kTiles * kTokens <= 64 ? 2 : 1)
     for (int half = 0; half < 2; ++half) {
       uint4 a[kTiles][kMmasPerSlab];
@@ -120,7 +148,7 @@ class WarpMainloop {
         for (int i = 0; i < kMmasPerSlab; i += 2) {
           const int mma = (F::format().scales.group != 0 ? half * kMmasPerSlab : 0) + i;
           if (i % kMmasPerLoad<F> == 0) {
-            words = Slab<kRowBytes>{step.weight}.fragment(16 * tile, half * kRowBytes / 2 + i / kMmasPerLoad<F> * 32);
+            words = Slab<kCodeBytes>{step.weight}.fragment(16 * tile, half * kCodeBytes / 2 + i / kMmasPerLoad<F> * 32);
           }
           const typename F::Dequantizer rows[2] = {dequantizer(16 * tile, step, 2 * half + i / 2),
                                                    dequantizer(16 * tile + 8, step, 2 * half + i / 2)};
@@ -129,6 +157,8 @@ class WarpMainloop {
         }
       }
       multiply_fragments(sums_, [&](int tile, int i) { return a[tile][i]; }, step.x + half * step.x_slab_bytes);
+      // A large tile has no registers for both halves at once, and the compiler moves no load across this.
+      if (F::format().scales.group != 0 && kTiles * kTokens > 64) ptx::sync_warp();
     }
   }
 
@@ -159,6 +189,7 @@ class WarpMainloop {
 
   const int entries_per_step_;
   AllSums sums_ = {};
+  Fragments ahead_ = {};
 };
 
 }  // namespace hotgemm

@@ -1,13 +1,13 @@
 // The portable family: cp.async, ldmatrix and mma.sync, for every GPU from sm_80 on and for operands at any strides.
 //
-//     A square tile: warps divide rows and tokens.      A narrow one: they take turns along K.
+//     Eight warps divide rows and tokens.               In the thin tile, four take turns along K.
 //              +--------+--------+                               +---+---+---+---+---+---+
-//     64 rows  | warp 0 | warp 2 |                      32 rows  | 0 | 1 | 2 | 3 | 0 | 1 | ...
-//     64 rows  | warp 1 | warp 3 |                               +---+---+---+---+---+---+
+//              | warp 0 | warp 4 |                      32 rows  | 0 | 1 | 2 | 3 | 0 | 1 | ...
+//              |  ...   |  ...   |                               +---+---+---+---+---+---+
+//              | warp 3 | warp 7 |
 //              +--------+--------+
 //
-// Most tiles have eight warps, since most of those GPUs hold only one block. Under a split, blocks take slices of K as
-// if they were a batch, and sum_slices.cuh finishes the product.
+// Under a split, blocks take slices of K as if they were a batch, and sum_slices.cuh finishes the product.
 #pragma once
 
 #include "kernels/epilogue/generic.cuh"
@@ -41,13 +41,21 @@ class Copier {
     for (int lap = 0; lap < kLaps; ++lap) from_[lap] = kept(start_of(lap * kLapRows + row()) + byte());
   }
 
-  // kRegular is the caller's promise that the operand is regular. The copies then have no branch among them, and can
-  // mingle with multiplications. A step that is not `wanted` reads nothing.
+  // kRegular is the caller's promise that the operand is regular. A step that is not `wanted` reads nothing.
   template <bool kRegular>
   HOTGEMM_DEVICE void copy(SharedAddress to, int step, bool wanted) const {
     using Element = std::conditional_t<F::format().x == XType::kTf32, uint32_t, uint16_t>;
     constexpr int kBytes = sizeof(Element), kStepBytes = kSlabs * kRowBytes;
     const int64_t start = wanted ? int64_t{step} * kStepBytes : 0;
+    // A plain step's copies mingle with multiplications, so they have no branch. Any other's are quicker with one.
+    if constexpr (!kHasPlainSteps<F>) {
+      if (!wanted) return;
+      if (start + kStepBytes <= operand_.row_bytes) {
+        return for_each_run(to, [&](SharedAddress place, const uint8_t* from, int offset) {
+          ptx::copy_async(place, from + start + offset, 16);
+        });
+      }
+    }
     const int left = wanted ? static_cast<int>(lesser<int64_t>(operand_.row_bytes - start, kStepBytes)) - byte() : 0;
     for_each_run(to, [&](SharedAddress place, const uint8_t* from, int offset) {
       const int bytes = lesser(greater(left - offset, 0), 16);
@@ -141,7 +149,8 @@ __global__ void __launch_bounds__(portable_shape(F::format(), kRows, kTokens).th
     portable(const __grid_constant__ PortableParams p) {
   static constexpr PortableShape kShape = portable_shape(F::format(), kRows, kTokens);
   static constexpr Geometry kStep = F::format().step();
-  constexpr int kStages = kShape.stages();
+  constexpr int kStages = kShape.stages(), kSlotStride = kShape.k_partitions * kShape.step_bytes;
+  constexpr int kRowBytes = kSlabRowBytes / kShape.parts, kWeightRowBytes = kStep.weight_row_bytes / kShape.parts;
   constexpr int kWarpRows = kRows / kShape.row_warps;
   constexpr int kWarpTokens = kTokens / kShape.token_warps;
   constexpr int kPartitionThreads = kShape.threads() / kShape.k_partitions;
@@ -157,55 +166,63 @@ __global__ void __launch_bounds__(portable_shape(F::format(), kRows, kTokens).th
   const int token = warp / kShape.row_warps % kShape.token_warps * kWarpTokens;
   const int k_partition = warp * kWarpThreads / kPartitionThreads;
   const SharedAddress first_slot = ptx::shared_base() + k_partition * kShape.step_bytes;
-  const SharedAddress last_slot = first_slot + (kStages - 1) * kShape.k_partitions * kShape.step_bytes;
+  const auto slabs_in = [&](SharedAddress slot) {
+    const SharedAddress scales = slot + kShape.scales_offset;
+    return StepSlabs{slot + row * kWeightRowBytes,
+                     slot + kShape.x_offset + token * kRowBytes,
+                     scales + 4 * row,
+                     scales + 4 * (kRows + token),
+                     kRows * kWeightRowBytes,
+                     kTokens * kRowBytes,
+                     4 * kRows};
+  };
   if constexpr (!kIsStacked<F>) prefetch_first_lines<F, kRows>(p);
   ptx::wait_for_previous_grid();
   ptx::let_next_grid_start();
 
   SchedulerFor<F, kPersistent, kTokens>(p.scheduler).for_each([&](const Tile& tile, bool /*last*/) {
-    WarpMainloop<F, kWarpRows, kWarpTokens> mainloop(p.scales.entries_per_step);
-    const StepRange steps = portable_steps<F>(p.scheduler, tile);
+    WarpMainloop<F, kWarpRows, kWarpTokens, kRowBytes> mainloop(p.scales.entries_per_step);
+    const StepRange whole = portable_steps<F>(p.scheduler, tile),
+                    steps{whole.begin * kShape.parts, whole.end * kShape.parts};
 
-    const Copier<F, kRows, kStep.weight_slabs, kStep.weight_row_bytes, kPartitionThreads, false> weight(
+    const Copier<F, kRows, kStep.weight_slabs, kWeightRowBytes, kPartitionThreads, false> weight(
         p.weight, p.epilogue.rows.count - tile.row,
         [&](int i) { return p.weight.row(tile.batch, p.epilogue.rows.in_weight(tile.row + i)); });
     // Otherwise every block would ask L2 for the last token again and again.
-    const Copier<F, kTokens, kStep.x_slabs, kSlabRowBytes, kPartitionThreads, /*kSkipsSpareRows=*/true> x(
+    const Copier<F, kTokens, kStep.x_slabs, kRowBytes, kPartitionThreads, /*kSkipsSpareRows=*/true> x(
         p.x, tile.token_end - tile.token, [&](int i) {
           return p.x.row(tile.batch, row_of_x<F>(p.epilogue.source, lesser(tile.token + i, tile.token_end - 1)));
         });
     const ScaleCopier<F, kRows, kTokens, kPartitionThreads> scales(p, tile);
 
     const auto multiply_all = [&](auto regular) {
-      constexpr int kAhead = (kStages - 1) * kShape.k_partitions;
-      const auto copy_part = [&](SharedAddress slot, int step, int part) {
-        const bool wanted = step < steps.end;
-        if (part == 0) return weight.template copy<regular.value>(slot, step, wanted);
-        x.template copy<regular.value>(slot + kShape.x_offset, step, wanted);
+      const auto fill = [&](SharedAddress slot, int step) {
+        weight.template copy<regular.value>(slot, step, step < steps.end);
+        x.template copy<regular.value>(slot + kShape.x_offset, step, step < steps.end);
         scales.copy(slot + kShape.scales_offset, lesser(step, steps.end - 1));
         ptx::copy_commit();
       };
+      // A partition of K is one warp, and has slots of its own.
+      const auto sync_partition = [] { kShape.k_partitions > 1 ? ptx::sync_warp() : ptx::sync_block(); };
+
       ptx::sync_block();  // the last tile's results have left
-      SharedAddress filling = first_slot;
 #pragma unroll 1
-      for (int step = steps.begin + k_partition; filling != last_slot; step += kShape.k_partitions) {
-        copy_part(filling, step, 0);
-        copy_part(filling, step, 1);
-        filling += kShape.k_partitions * kShape.step_bytes;
-      }
+      for (int i = 0; i < kStages; ++i)
+        fill(first_slot + i * kSlotStride, steps.begin + k_partition + i * kShape.k_partitions);
+      ptx::copy_wait<kStages - 1>();
+      sync_partition();
+      SharedAddress slot = first_slot;
+      mainloop.start(slabs_in(slot));
 #pragma unroll 1
       for (int step = steps.begin + k_partition; step < steps.end; step += kShape.k_partitions) {
-        ptx::copy_wait<kStages - 2>();
-        // A partition of K is one warp, and has slots of its own.
-        kShape.k_partitions > 1 ? ptx::sync_warp() : ptx::sync_block();
-        const SharedAddress oldest =
-            filling == last_slot ? first_slot : filling + kShape.k_partitions * kShape.step_bytes;
-        const SharedAddress its_scales = oldest + kShape.scales_offset;
-        mainloop.multiply({oldest + row * kStep.weight_row_bytes, oldest + kShape.x_offset + token * kSlabRowBytes,
-                           its_scales + 4 * row, its_scales + 4 * (kRows + token), kRows * kStep.weight_row_bytes,
-                           kTokens * kSlabRowBytes, 4 * kRows},
-                          [&](int part) { copy_part(filling, step + kAhead, part); });
-        filling = oldest;
+        const SharedAddress next = slot == first_slot + (kStages - 1) * kSlotStride ? first_slot : slot + kSlotStride;
+        const auto await_next = [&] {
+          ptx::copy_wait<kStages - 2>();
+          sync_partition();
+        };
+        mainloop.multiply(slabs_in(slot), slabs_in(next), await_next,
+                          [&] { fill(slot, step + kStages * kShape.k_partitions); });
+        slot = next;
       }
     };
     if (kShape.gathers && !(p.weight.regular && p.x.regular)) {
@@ -232,13 +249,14 @@ __global__ void __launch_bounds__(portable_shape(F::format(), kRows, kTokens).th
 
       // The row groups, cut into parts along the tokens if they are fewer than the warpgroups.
       constexpr int kWarpgroups = kShape.threads() / kWarpgroupThreads;
+      constexpr int kBatch = kRowGroups >= 4 ? 4 : 2;
       constexpr int kParts = ceil_div(kWarpgroups, kRowGroups);
 #pragma unroll 1
       for (int job = warp / 4; job < kRowGroups * kParts; job += kWarpgroups) {
         const int group = job % kRowGroups;
         const int part = job / kRowGroups;
-        const GenericEpilogue < F,
-            kRowGroups<4 ? 2 : 4> epilogue(p.epilogue, tile.shifted(group * kGroupRows), lesser(kRows, kGroupRows));
+        const GenericEpilogue<F, kBatch> epilogue(p.epilogue, tile.shifted(group * kGroupRows),
+                                                  lesser(kRows, kGroupRows));
         epilogue.finish({ptx::shared_base() + part * kFragmentBytes + group * kShape.k_partitions * kPatchBytes,
                          kRoundTokens / 8 / kParts, kParts * kFragmentBytes, kShape.k_partitions,
                          tile.token + first_token + 8 * part, 8 * kParts});

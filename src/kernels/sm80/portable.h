@@ -10,6 +10,7 @@ namespace hotgemm {
 // How the warps divide a tile and the steps of a stage, within the 99 KB of the smallest GPUs.
 struct PortableShape {
   int row_warps, token_warps, k_partitions;
+  int parts;  // into which it cuts a step of the format, to have more of them under way
   // A step holds the weight's part, then x's, then entries as [entry][row], or a scale for each row and each token.
   int x_offset, scales_offset, step_bytes;
   bool gathers;  // whether it can read operands at any strides
@@ -26,18 +27,19 @@ HOTGEMM_CONSTEXPR int most_entries(const Format& format) {
 }
 
 HOTGEMM_CONSTEXPR PortableShape portable_shape(const Format& format, int rows, int tokens) {
-  const int x_offset = rows * format.step().weight_bytes();
-  const int scales_offset = x_offset + tokens * format.step().x_bytes();
+  const int parts = rows > kRepeatRows ? 2 : 1;
+  const int x_offset = rows * format.step().weight_bytes() / parts;
+  const int scales_offset = x_offset + tokens * format.step().x_bytes() / parts;
   const int step_bytes = scales_offset + 4 * (format.has_blocks() ? rows + tokens : rows * most_entries(format));
   const bool gathers = (format.is_16_bit() || format.x == XType::kTf32) && (rows == tokens || rows < kGroupRows);
   const auto with_warps = [=](int along_rows, int along_tokens, int along_k) {
-    return PortableShape{along_rows, along_tokens, along_k, x_offset, scales_offset, step_bytes, gathers};
+    return PortableShape{along_rows, along_tokens, along_k, parts, x_offset, scales_offset, step_bytes, gathers};
   };
   if (rows < kGroupRows) return with_warps(1, 1, 4);
   if (tokens == 32) return with_warps(8, 1, 1);
   // Every warp along the tokens dequantizes the weight anew, so there are few of them.
   if (rows > tokens || format.is_dequantized()) return with_warps(4, 2, 1);
-  return with_warps(2, format.is_16_bit() ? 2 : 4, 1);
+  return with_warps(2, 4, 1);
 }
 
 struct PortableParams {
