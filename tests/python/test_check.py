@@ -61,6 +61,12 @@ def test_every_kernel_is_tried(c_api):
     assert trials["grouped_swapped_int4f16_64"]() is None
 
 
+def test_every_launch_is_one_that_the_library_takes(c_api, monkeypatch):
+    monkeypatch.setattr(capi, "gemm", capi.scratch_bytes)  # which plans, and runs nothing
+    for name, trial in check.trials(operands.Kind(torch.float16), False, c_api):
+        assert "wrong values" in trial(), name
+
+
 @pytest.mark.parametrize("fault", [{"k": -8}, {"m": -1}, {"n": 1}], ids=["a short K", "a lost row", "past the edge"])
 def test_a_wrong_kernel_is_found(c_api, monkeypatch, fault):
     gemm = capi.gemm

@@ -1,6 +1,7 @@
 """Runs every kernel that the planner offers on this card, in each way that it launches it, and compares every bit."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,7 +20,6 @@ EXPERTS = 3
 _GUARD = 7.5  # fills the memory round an output
 _HEAD_START_CLOCKS = 500_000  # in which the host enqueues a whole chain, so that its kernels overlap
 _FIELDS_OF_A_WAY = {"split", "share_x", "share_weight", "fused_prologue", "reduction_buffer"}  # each takes another path
-_LOOPING_FAMILIES = ("wide", "upright", "portable")
 
 Plan = dict[str, Any]
 
@@ -27,7 +27,7 @@ Plan = dict[str, Any]
 class Launch(NamedTuple):
     m: int
     plan: str
-    sm_limit: int = 0
+    sm_limit: int  # at 1, a block goes through several tiles
 
 
 def trials(kind: Kind, grouped: bool, device: str) -> Iterator[tuple[str, Callable[[], str | None]]]:
@@ -51,15 +51,14 @@ class _Products:
     def launches(self) -> dict[str, list[Launch]]:
         """For each kernel and way, the planner's best plan at the M that comes closest to filling one tile."""
         offered = [
-            (m, plan) for m in self._token_counts() for portable in (False, True) for plan in self._plans(m, portable)
+            (Launch(m, plan["plan"], sm_limit), plan)
+            for m, portable, sm_limit in itertools.product(self._token_counts(), (False, True), (0, 1))
+            for plan in self._plans(m, portable, sm_limit)
         ]
         found: dict[str, dict[object, Launch]] = {}
-        for m, plan in sorted(offered, key=lambda each: abs(each[0] - each[1]["tile"][1])):
-            ways = found.setdefault(plan["kernel"], {})
-            fields = frozenset(word.split("=")[0] for word in plan["plan"].split())
-            ways.setdefault(fields & _FIELDS_OF_A_WAY, Launch(m, plan["plan"]))
-            if plan["family"] in _LOOPING_FAMILIES and plan["cluster"] == 1:
-                ways.setdefault("several tiles a block", Launch(m, plan["plan"], sm_limit=1))
+        for launch, plan in sorted(offered, key=lambda each: abs(each[0].m - each[1]["tile"][1])):
+            fields = frozenset(word.split("=")[0] for word in launch.plan.split())
+            found.setdefault(plan["kernel"], {}).setdefault((launch.sm_limit, fields & _FIELDS_OF_A_WAY), launch)
         return {kernel: list(ways.values()) for kernel, ways in found.items()}
 
     def fault_in(self, launches: list[Launch]) -> str | None:
@@ -73,14 +72,16 @@ class _Products:
         """One token, and a few less than each of the format's kernels takes."""
         if self.grouped:
             return [300]
-        name = self._plans(1, portable=False)[0]["kernel"].split("_")[1]
+        name = self._plans(1)[0]["kernel"].split("_")[1]
         sizes = [each.split("_")[2].split("x") for each in capi.build_info()["kernels"] if each.split("_")[1] == name]
         return sorted({1} | {int(size[min(len(size) - 1, 1)]) - 3 for size in sizes})
 
-    def _plans(self, m: int, portable: bool) -> list[Plan]:
+    def _plans(self, m: int, portable: bool = False, sm_limit: int = 0) -> list[Plan]:
         x, out = (torch.empty(m, columns, dtype=self.kind.dtype, device=self.device) for columns in (K, N))
         problem = self._problem(x, out, self._offsets(m), None)
-        return capi.list_plans(problem, capi.Options(allow_tf32=self.kind.allow_tf32, portable=portable))
+        return capi.list_plans(
+            problem, capi.Options(allow_tf32=self.kind.allow_tf32, portable=portable, sm_limit=sm_limit)
+        )
 
     def _ends(self, m: int) -> list[int]:
         return [m // 30, m // 30, m]  # the second expert has no tokens
