@@ -60,6 +60,7 @@ def has_matmul(a: Tensor, b: Tensor, out: Tensor) -> bool:
         a.dtype is b.dtype
         and a.dtype in CODE_DTYPES
         and _routing.is_on_gpu(a)
+        and not _routing.has_other_cards()  # where cuBLAS in 16 bits is likely to be faster
         and a.device == b.device
         and not torch.compiler.is_compiling()
         and not _routing.needs_gradient(a, b, out)

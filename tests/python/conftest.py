@@ -30,6 +30,7 @@ def gpu():
 
 @pytest.fixture
 def kernels(monkeypatch):
+    monkeypatch.setattr(_routing, "_has_other_cards", lambda: False)  # on any card, the kernels are what is tested
     if torch.cuda.is_available():
         return "cuda"
     load_twin()

@@ -102,6 +102,8 @@ def test_compat_follows(b200):
     assert not is_ours(lambda: compat.run(a, b))
     assert not is_ours(lambda: compat.gemm_lowbit(a, b.T, c, w_scale=2))
     assert_same(c, reference(a, b) / 2)
+    assert not is_ours(lambda: compat.gemm_lowbit(a.char(), b.char().T, c))
+    assert_same(c, reference(a, b))
 
 
 def test_gradients_go_to_pytorch_too(b200):

@@ -56,5 +56,5 @@ def _ask(
     problem.x, problem.out = capi.Matrix(None, code, 0, k, 1), capi.Matrix(None, code, 0, n, 1)
     problem.weight = capi.Matrix(offset * dtype.itemsize, code, 0, pitch, stride)
     with torch.cuda.device(device):
-        reason: str | None = capi.explain(problem, card=card).get("prefer_cublas")
+        reason: str | None = capi.explain(problem, card=card)["prefer_cublas"]
     return reason

@@ -24,7 +24,7 @@ def plans(definition: Definition, unproven: bool = False) -> list[dict[str, Any]
         problem.m = m
         cards = _HOPPER_CARDS + (_OTHER_CARDS if m <= _MOST_TOKENS_ELSEWHERE else ())
         found += [capi.explain(problem, card=card) for card in cards]
-    return [plan for plan in found if not plan.get("prefer_cublas") and plan["family"] != "tcgen05"] + (
+    return [plan for plan in found if not plan["prefer_cublas"] and plan["family"] != "tcgen05"] + (
         _tcgen05_plans(definition) if unproven else []
     )
 
