@@ -5,6 +5,7 @@
 
 #include "kernels/element.cuh"
 #include "kernels/experts/params.h"
+#include "kernels/warm_params.cuh"
 
 namespace hotgemm {
 
@@ -80,6 +81,7 @@ class Combiner {
 template <class T>
 __global__ void __launch_bounds__(kCombineWarps* kWarpThreads) combine(const __grid_constant__ CombineParams p) {
   if (p.early_trigger) ptx::let_next_grid_start();
+  warm_params(p, p.results);
   const int64_t warps = int64_t{ptx::grid_blocks()} * kCombineWarps;
 #pragma unroll 1
   for (int64_t chunk = int64_t{ptx::block_index()} * kCombineWarps + warp_index(); chunk < p.chunks; chunk += warps) {

@@ -7,6 +7,7 @@
 
 #include "kernels/element.cuh"
 #include "kernels/experts/params.h"
+#include "kernels/warm_params.cuh"
 
 namespace hotgemm {
 
@@ -183,6 +184,7 @@ class Sorter {
 template <SortJob kJob>
 __global__ void __launch_bounds__(kSortMaxThreads, 1) sort(const __grid_constant__ SortParams p) {
   const Sorter sorter(p);
+  warm_params(p, p.tables[0].entries);
   ptx::wait_for_previous_grid();
   ptx::let_next_grid_start();
   if constexpr (kJob == SortJob::kCount) sorter.count_ids();

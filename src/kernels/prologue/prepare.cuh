@@ -13,9 +13,11 @@ class TokenPreparer {
  public:
   HOTGEMM_DEVICE TokenPreparer(const PrepareParams& p, int index)
       : p_(p), raw_(p.raw), index_(index), token_(p.tokens.divide(index)) {
-    if (!std::is_void_v<T> || p.experts == nullptr) return;
-    token_.remainder = row_of_x(p.source, index);
-    raw_.order += ptx::load_global<int>(p.experts + index) * p.expert_words;
+    if constexpr (std::is_void_v<T>) {
+      if (p.experts == nullptr) return;
+      token_.remainder = row_of_x(p.source, index);
+      raw_.order += ptx::load_global<int>(p.experts + index) * p.expert_words;
+    }
   }
 
   HOTGEMM_DEVICE void run() {
@@ -74,7 +76,7 @@ class TokenPreparer {
   }
 
   const PrepareParams& p_;
-  RawX raw_;
+  std::conditional_t<std::is_void_v<T>, RawX, const RawX&> raw_;  // a copy only where its order may change
   const int index_;
   Divisor::Result token_;  // its matrix in the batch, and its row there
   float norm_ = 1;

@@ -9,6 +9,7 @@
 
 #include "kernels/element.cuh"
 #include "kernels/scheduler/dense.cuh"
+#include "kernels/warm_params.cuh"
 
 namespace hotgemm {
 
@@ -24,6 +25,7 @@ class GroupedScheduler : public ClusterPlace<kCan> {
   HOTGEMM_DEVICE void for_each(F f) const {
     const Routing& routing = this->p_.routing;
     const Raster& raster = this->p_.raster;
+    warm_params(this->p_, routing.table);
     if (!routing.settled) ptx::wait_for_previous_grid();
     int unit = this->first_unit();
     TokenTile next = fetch(unit);

@@ -15,6 +15,7 @@
 #include "kernels/pipeline/split_k.cuh"
 #include "kernels/scheduler/dense.cuh"
 #include "kernels/sm80/direct.h"
+#include "kernels/warm_params.cuh"
 
 namespace hotgemm {
 
@@ -88,6 +89,7 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
     ptx::cluster_arrive();
   }
 
+  warm_params(p, p.weight.data);
   ptx::wait_for_previous_grid();
   // An earlier trigger would leave several products waiting on an SM, in the way of this one.
   ptx::let_next_grid_start();

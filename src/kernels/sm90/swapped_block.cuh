@@ -11,6 +11,7 @@
 #include "kernels/pipeline/split_k.cuh"
 #include "kernels/scheduler/grouped.cuh"
 #include "kernels/sm90/swapped.h"
+#include "kernels/warm_params.cuh"
 
 namespace hotgemm {
 
@@ -83,6 +84,7 @@ class SwappedBlock {
       const int first = scheduler.first().row + row();
       ptx::prefetch_l2(p_.epilogue.row_scales + p_.epilogue.rows.in_weight(first + 2 * lane_index()));
     }
+    warm_params(p_.epilogue, p_.weight.data);
     wait_and_trigger<F>(p_.mainloop);
   }
 
