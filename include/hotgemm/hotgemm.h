@@ -114,10 +114,6 @@ typedef struct hotgemm_options {
   int32_t allow_tf32;      /* fp32 operands may be rounded to TF32 */
   int32_t batch_invariant; /* a row's bits depend neither on m nor on the other rows */
   const char* plan;        /* null, or a "plan" that this version's hotgemm_explain or hotgemm_list_plans gave */
-  /* Let the next kernel start only once the one before this call has ended, even with constant_weight. Some kernels
-   * that use programmatic dependent launch count on that order. Without constant_weight it always holds. */
-  int32_t safe_launch_order;
-  int32_t reserved; /* 0 */
 } hotgemm_options;
 
 /* The initializers list every field, since -Wextra warns of any that is left out. */
@@ -126,7 +122,7 @@ typedef struct hotgemm_options {
 #define HOTGEMM_PROBLEM_INIT                                                                                   \
   {sizeof(hotgemm_problem), 1, 0, 0, 0, 1.0f, 0.0f, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_, HOTGEMM_NONE_, \
    HOTGEMM_NONE_, HOTGEMM_NONE_, 0.0f, 0, {0, 0, 0}, {0.0f, 0.0f, 0.0f}, HOTGEMM_NONE_}
-#define HOTGEMM_OPTIONS_INIT {sizeof(hotgemm_options), 0, 0, 0, 0, 0, NULL, 0, 0}
+#define HOTGEMM_OPTIONS_INIT {sizeof(hotgemm_options), 0, 0, 0, 0, 0, NULL}
 /* clang-format on */
 
 /* How much scratch memory hotgemm_gemm needs for this call on the current device. Usually none. */
@@ -255,8 +251,7 @@ HOTGEMM_API hotgemm_status hotgemm_grouped_list_plans(const hotgemm_grouped_prob
                                                       const hotgemm_options* options, const char* card,
                                                       const char** json);
 
-/* Enqueues the choice of experts. Of the options, only constant_weight and safe_launch_order matter: together they
- * set the launch order, as for a product. */
+/* Enqueues the choice of experts. Of the options, only sm_limit matters. */
 HOTGEMM_API hotgemm_status hotgemm_route(const hotgemm_route_problem* problem, const hotgemm_options* options,
                                          void* stream);
 

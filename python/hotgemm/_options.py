@@ -15,21 +15,16 @@ BATCH_INVARIANT = 2
 CONSTANT_WEIGHT = 4
 ALLOW_TF32 = 8
 FLOAT_RESULT = 16
-SAFE_LAUNCH_ORDER = 32
 RESULT_DTYPES = {torch.float32: FLOAT_RESULT, torch.float16: 64, torch.bfloat16: 128}  # with none, it is x's
 _SM_LIMIT_SHIFT = 8
 _MOST_SMS = 2**31 - 1
-_SWITCHES = {"batch_invariant": BATCH_INVARIANT, "portable": PORTABLE, "safe_launch_order": SAFE_LAUNCH_ORDER}
+_SWITCHES = {"batch_invariant": BATCH_INVARIANT, "portable": PORTABLE}
 VARIABLES = tuple(f"HOTGEMM_{name.upper()}" for name in (*_SWITCHES, "sm_limit"))
 
 
 @contextlib.contextmanager
 def options(
-    *,
-    batch_invariant: bool | None = None,
-    sm_limit: int | None = None,
-    portable: bool | None = None,
-    safe_launch_order: bool | None = None,
+    *, batch_invariant: bool | None = None, sm_limit: int | None = None, portable: bool | None = None
 ) -> Iterator[None]:
     """Sets options for the calls that this thread makes inside the `with` block, and for their gradients.
 
@@ -40,13 +35,9 @@ def options(
         batch_invariant: A row's bits depend neither on the number of rows nor on the other rows.
         sm_limit: Occupy at most this many SMs, or all of them for 0.
         portable: Use the kernels that run on every GPU, even on Hopper.
-        safe_launch_order: Even with `constant_weight`, let the kernel after a call start only once the kernel before
-            it has ended. Some kernels that use programmatic dependent launch count on that order.
     """
     before = _this_thread.flags
-    _this_thread.flags = _changed(
-        before, sm_limit, batch_invariant=batch_invariant, portable=portable, safe_launch_order=safe_launch_order
-    )
+    _this_thread.flags = _changed(before, sm_limit, batch_invariant=batch_invariant, portable=portable)
     try:
         yield
     finally:

@@ -44,9 +44,7 @@ class ProductRequest {
   void run(const Plan& plan, const Device& device, uint8_t* scratch, size_t scratch_bytes, void* stream) const {
     check_memory(given_, scratch, scratch_bytes, plan.scratch.bytes);
     const bool callers_weight = !plan.scratch.relaid_weight && problem_.weight.data == given_.weight.data;
-    const bool constant_weight = options_.constant_weight != 0;
-    launch({problem_, shape_, plan, device, constant_weight && callers_weight,
-            constant_weight && options_.safe_launch_order == 0, scratch, stream});
+    launch({problem_, shape_, plan, device, options_.constant_weight != 0 && callers_weight, scratch, stream});
   }
 
  private:

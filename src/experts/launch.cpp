@@ -13,10 +13,6 @@ T* place_of(const Queue& queue, const Region& region) {
   return region ? reinterpret_cast<T*>(queue.scratch + region.offset) : nullptr;
 }
 
-bool triggers_early(const Queue& queue) {
-  return queue.options.constant_weight != 0 && queue.options.safe_launch_order == 0;
-}
-
 // Each of the small kernels gets by with any number of blocks. Those that overlap could exceed a limit together.
 driver::Grid small_grid(const Queue& queue, int64_t blocks, int threads, int shared_bytes = 0) {
   const int limit = queue.options.sm_limit;
@@ -56,7 +52,7 @@ void sort_slots(const hotgemm_experts_problem& layer, const LayerPlan& plan, con
 // The routing is settled before a product touches a weight, and so is every earlier write to that weight.
 void launch_grouped(const hotgemm_problem& problem, const Shape& shape, const Plan& plan, const Region& operands,
                     const Dispatch& dispatch, const Queue& queue) {
-  launch({problem, shape, plan, queue.device, true, false, queue.scratch + operands.offset, queue.stream, dispatch});
+  launch({problem, shape, plan, queue.device, true, queue.scratch + operands.offset, queue.stream, dispatch});
 }
 
 void combine_slots(const hotgemm_experts_problem& layer, const LayerPlan& plan, const Queue& queue) {
@@ -77,8 +73,7 @@ void combine_slots(const hotgemm_experts_problem& layer, const LayerPlan& plan, 
       static_cast<int>(layer.hidden),
       layer.tokens * chunks_per_token,
       chunks_per_token,
-      layer.hidden % 8 == 0 && is_regular(layer.out) && (layer.residual.data == nullptr || is_regular(layer.residual)),
-      triggers_early(queue)};
+      layer.hidden % 8 == 0 && is_regular(layer.out) && (layer.residual.data == nullptr || is_regular(layer.residual))};
   driver::launch(combine_kernel(layer.x.dtype), &params,
                  small_grid(queue, ceil_div(params.chunks, kCombineWarps), kCombineWarps * kWarpThreads), queue.stream);
 }
@@ -86,8 +81,7 @@ void combine_slots(const hotgemm_experts_problem& layer, const LayerPlan& plan, 
 }  // namespace
 
 void launch(const hotgemm_route_problem& problem, const Queue& queue) {
-  const RouteParams params{problem, triggers_early(queue)};
-  driver::launch(route_kernel(static_cast<int>(problem.experts)), &params,
+  driver::launch(route_kernel(static_cast<int>(problem.experts)), &problem,
                  small_grid(queue, ceil_div(problem.tokens, kRouteWarps), kRouteWarps * kWarpThreads), queue.stream);
 }
 

@@ -22,7 +22,6 @@ struct Call {
   const Plan& plan;
   const Device& device;
   bool constant_weight;
-  bool early_trigger;  // the next kernel may start before the previous one has ended
   uint8_t* scratch;
   void* stream;
   Dispatch dispatch{};

@@ -143,12 +143,6 @@ Source scale_source(const Call& call, const InnerScaleParams& scales) {
   return source;
 }
 
-// A grouped product's wait tells the kernels after it that the routing is settled.
-Trigger trigger_of(const Call& call) {
-  if (call.shape.grouping) return call.plan.late_trigger != 0 ? Trigger::kAfterLoads : Trigger::kAfterWait;
-  return call.early_trigger ? Trigger::kBeforeWait : Trigger::kAfterWait;
-}
-
 }  // namespace
 
 MainloopParams make_mainloop(const Call& call, const Operands& operands, Maps& maps) {
@@ -156,7 +150,7 @@ MainloopParams make_mainloop(const Call& call, const Operands& operands, Maps& m
   const StepLayout step = step_layout(plan, call.shape);
   MainloopParams mainloop{
       plan.steps(call.shape.k), plan.stages, plan.step_bytes,      step.tokens, plan.fused_prologue != 0,
-      trigger_of(call),         {},          operands.inner_scales};
+      plan.late_trigger != 0,   {},          operands.inner_scales};
   const auto add = [&](OperandIndex index, Source source) {
     source.tma.constant = call.constant_weight && !source.tma.follows_tokens;
     mainloop.operands[index] = source.tma;

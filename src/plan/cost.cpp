@@ -39,7 +39,7 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
       flag(shape.output != Output::kPlain), flag(kernel.family == Family::kSwapped && plan.rows % kGroupRows != 0),
       flag(kernel.family == Family::kUpright), flag(plan.fused_prologue != 0), flag(plan.in_order != 0),
       ratio(1.0 * shape.m / shape.n) / 2, ratio(e.steps / 32),
-      static_cast<float>(e.reread), ratio(2 * e.distinct), flag(kernel.tokens <= 16),
+      static_cast<float>(e.reread), ratio(2 * e.distinct), flag(kernel.tokens <= 16), flag(shape.format->is_microscaled()),
   };
   // clang-format on
 }

@@ -5,7 +5,7 @@
 
 namespace hotgemm {
 
-constexpr size_t kFeatures = 52;
+constexpr size_t kFeatures = 53;
 
 // What the correction sees. Every entry is a flag, a share or the logarithm of a ratio, and none is a size of the
 // problem, so that it has to learn how plans behave and cannot learn shapes by heart.

@@ -27,13 +27,12 @@ class Flags {
     options.batch_invariant = has(kBatchInvariant) ? 1 : 0;
     options.constant_weight = has(kConstantWeight) ? 1 : 0;
     options.allow_tf32 = has(kAllowTf32) ? 1 : 0;
-    options.safe_launch_order = has(kSafeLaunchOrder) ? 1 : 0;
     return options;
   }
 
  private:
   static constexpr uint64_t kPortable = 1, kBatchInvariant = 2, kConstantWeight = 4, kAllowTf32 = 8, kFloatResult = 16,
-                            kSafeLaunchOrder = 32, kHalfResult = 64, kBfloatResult = 128;
+                            kHalfResult = 64, kBfloatResult = 128;
   static constexpr unsigned kSmLimitShift = 8;
 
   [[nodiscard]] bool has(uint64_t bit) const { return (bits_ & bit) != 0; }

@@ -51,7 +51,7 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
   if (c.residual_is_out) out << "\n  residual: out";
   out << "\n  options: sm_limit " << c.sm_limit << (c.portable ? ", portable" : "")
       << (c.constant_weight ? ", constant_weight" : "") << (c.allow_tf32 ? ", allow_tf32" : "")
-      << (c.batch_invariant ? ", batch_invariant" : "") << (c.safe_launch_order ? ", safe_launch_order" : "");
+      << (c.batch_invariant ? ", batch_invariant" : "");
   return out << "\n  twin: sm_" << c.card.capability << ", " << c.card.sms << " SMs, seed " << c.seed;
 }
 
@@ -123,7 +123,6 @@ void draw_options(Random& random, Case& c) {
   c.sm_limit = random.among({0, 0, 0, 1, 4, 9, 100});
   c.constant_weight = random.one_in(2);
   c.batch_invariant = random.one_in(8);
-  c.safe_launch_order = random.one_in(2);
 }
 
 void draw_other_card(Random& random, Case& c) {

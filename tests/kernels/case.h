@@ -33,7 +33,6 @@ struct Case {
 
   int sm_limit = 0;
   bool portable = false, constant_weight = false, allow_tf32 = false, batch_invariant = false;
-  bool safe_launch_order = false;
   Card card{};
   uint64_t seed = 0;  // of the operands and of the twin's scheduler
 

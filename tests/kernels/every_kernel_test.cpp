@@ -23,7 +23,6 @@ Case survey_case(uint64_t seed) {
   c.sm_limit = random.among({0, 0, 0, 2, 2, 8});
   c.constant_weight = random.one_in(2);
   c.portable = random.one_in(10);
-  c.safe_launch_order = random.one_in(2);
   if (seed % 8 == 7) c.card.capability = 100;
   return c;
 }

@@ -57,8 +57,7 @@ testing::AssertionResult Operands::runs(size_t scratch_bytes, const std::string&
 
   if (run(scratch.device()) != HOTGEMM_OK) return failure(hotgemm_last_error(), plan);
   if (const auto complaint = backend::finish()) return failure(*complaint, plan);
-  const bool must_keep_order = case_.safe_launch_order || !case_.constant_weight;
-  if (must_keep_order && backend::triggered_early().value_or(false)) return failure("triggered before its wait", plan);
+  if (backend::triggered_early().value_or(false)) return failure("triggered before its wait", plan);
 
   const auto is_unchanged = [](const auto& operand) { return operand.first.is_unchanged(); };
   if (!std::ranges::all_of(matrices_, is_unchanged) || !std::ranges::all_of(buffers_, is_unchanged)) {

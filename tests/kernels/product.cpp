@@ -66,7 +66,6 @@ hotgemm_options options_of(const Case& c) {
   options.constant_weight = c.constant_weight;
   options.allow_tf32 = c.allow_tf32;
   options.batch_invariant = c.batch_invariant;
-  options.safe_launch_order = c.safe_launch_order;
   return options;
 }
 
@@ -150,8 +149,7 @@ testing::AssertionResult Product::runs(const std::string& plan) {
   }
   if (const auto complaint = backend::finish()) return failure(*complaint);
   const bool result_is_empty = case_.batch * case_.m * case_.n == 0;
-  const bool must_keep_order = !result_is_empty && (case_.safe_launch_order || !case_.constant_weight);
-  if (must_keep_order && backend::triggered_early().value_or(false)) return failure("triggered before its wait");
+  if (!result_is_empty && backend::triggered_early().value_or(false)) return failure("triggered before its wait");
 
   if (!scratch.download()) return failure("wrote outside the scratch memory");
   for (const auto& [matrix, access] : inputs_) {

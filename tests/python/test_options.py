@@ -49,14 +49,6 @@ def test_every_option_gives_the_right_product(options, kernels):
             assert_same(hotgemm.linear(x, weight), reference(x, weight))
 
 
-def test_the_safe_launch_order_reaches_the_operator(kernels):
-    x = whole(8, 8, device=kernels)
-    with hotgemm.options(safe_launch_order=True), Operators() as called:
-        y = hotgemm.linear(x, x, constant_weight=True)
-    assert called.flags == [_options.SAFE_LAUNCH_ORDER | _options.CONSTANT_WEIGHT]
-    assert_same(y, reference(x, x))
-
-
 def test_batch_invariant_rows_keep_their_bits(gpu):
     x, weight = (torch.randn(rows, 4096, device=gpu, dtype=torch.float16) for rows in (700, 1024))
     with hotgemm.options(batch_invariant=True):
@@ -78,7 +70,6 @@ def test_a_wrong_option_is_named(wrong):
         ("HOTGEMM_PORTABLE", "1", {"portable": True}),
         ("HOTGEMM_PORTABLE", "Off", {}),
         ("HOTGEMM_BATCH_INVARIANT", " True\r", {"batch_invariant": True}),
-        ("HOTGEMM_SAFE_LAUNCH_ORDER", "yes", {"safe_launch_order": True}),
         ("HOTGEMM_SM_LIMIT", " 100 ", {"sm_limit": 100}),
         ("HOTGEMM_SM_LIMIT", "", {}),
     ],

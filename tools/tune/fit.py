@@ -1,5 +1,6 @@
 """Fits the cost model's correction to sweeps of products or of layers of experts, and writes it to src/plan."""
 
+import re
 import subprocess
 import zlib
 from collections.abc import Iterator
@@ -55,6 +56,12 @@ class Correction(nn.Module):
             values = layer(values)
             values = values * (1 + values * values).rsqrt()
         return (data.staging + data.product * (0.8 * values[..., 0]).exp()).sum(-1).log()
+
+    def read_cpp(self, text: str) -> None:
+        numbers = iter(map(float, re.findall(r"(-?\d+\.\d+)F", text)))
+        for layer in self.layers.values():
+            for values in (layer.weight.data.T, layer.bias.data):
+                values.copy_(torch.tensor([next(numbers) for _ in range(values.numel())]).view(values.shape))
 
     def as_cpp(self) -> str:
         def braced(values: Tensor) -> str:
@@ -127,10 +134,15 @@ def loss(data: Data, predicted: Tensor) -> Tensor:
     return (weights * (misfit + 0.1 * level.abs()) + 0.15 * choice * regret * (1 + 10 * regret)).sum(1).mean()
 
 
-def train(data: Data, steps: int) -> Correction:
+def train(data: Data, steps: int, extended: Path | None) -> Correction:
+    """With `extended`, it starts from that file's weights, and changes only those of the last feature."""
     torch.manual_seed(0)
     model = Correction(data.features.shape[-1])
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.04)
+    if extended:
+        model.read_cpp(extended.read_text())
+        first = model.requires_grad_(False).layers["kFirst"].weight.requires_grad_()
+        first.register_hook(lambda gradient: nn.functional.pad(gradient[:, -1:], (first.shape[1] - 1, 0)))
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0 if extended else 0.04)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
     for _ in range(steps):
         batch = data.where(torch.randint(len(data.timed), (48,)))
@@ -158,19 +170,20 @@ def report(title: str, data: Data, predicted: Tensor) -> None:
 def main(
     sweeps: list[Path],
     steps: Annotated[int, typer.Option(help="How many steps the optimizer takes.")] = 12000,
+    extend: Annotated[bool, typer.Option(help="Fit the last feature alone, so that no other plan changes.")] = False,
     build: Annotated[Path, typer.Option(help="A CMake build of this tree, with the tests.")] = ROOT / "build/python",
 ) -> None:
     data = load(sweeps, build_features(build))
+    target = ROOT / "src/plan" / ("fitted_grouped.inc" if data.product.shape[-1] == 2 else "fitted.inc")
     report("the estimate alone", data, (data.staging + data.product).sum(-1).log())
-    trial = train(data.where(~data.held_back), steps)
+    trial = train(data.where(~data.held_back), steps, target if extend else None)
     for sweep, path in enumerate(sweeps):
         if (chosen := data.held_back & (data.sweep == sweep)).any():
             held_back = data.where(chosen)
             report(f"{path.name}, layers held back from the fit", held_back, trial(held_back))
-    model = train(data, steps)
+    model = train(data, steps, target if extend else None)
     report("all layers, fitted on all", data, model(data))
-    name = "fitted_grouped.inc" if data.product.shape[-1] == 2 else "fitted.inc"
-    (ROOT / "src/plan" / name).write_text(model.as_cpp())
+    target.write_text(model.as_cpp())
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ class Rig:
 
 
 def varied(ranked: list[str], count: int) -> list[str]:
-    """The favourites, the best of each kernel, and some at random, so that the fit meets what the planner underrates."""
+    """The favourites, the best of each kernel, and some at random, so that the fit meets what is underrated."""
     by_kernel = {plan.split()[0]: plan for plan in ranked[::-1]}
     chosen = list(dict.fromkeys([*ranked[: count // 3], *sorted(by_kernel.values(), key=ranked.index)]))[:count]
     rest = [plan for plan in ranked if plan not in chosen]

@@ -110,8 +110,6 @@ class Options(ctypes.Structure):
         ("allow_tf32", ctypes.c_int32),
         ("batch_invariant", ctypes.c_int32),
         ("plan", ctypes.c_char_p),
-        ("safe_launch_order", ctypes.c_int32),
-        ("reserved", ctypes.c_int32),
     )
 
     def __init__(self, *, plan: str | None = None, **fields: int) -> None:

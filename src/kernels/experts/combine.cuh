@@ -80,7 +80,6 @@ class Combiner {
 
 template <class T>
 __global__ void __launch_bounds__(kCombineWarps* kWarpThreads) combine(const __grid_constant__ CombineParams p) {
-  if (p.early_trigger) ptx::let_next_grid_start();
   warm_params(p, p.results);
   const int64_t warps = int64_t{ptx::grid_blocks()} * kCombineWarps;
 #pragma unroll 1

@@ -8,11 +8,6 @@ namespace hotgemm {
 
 constexpr int kRouteWarps = 4;
 
-struct RouteParams {
-  hotgemm_route_problem problem;
-  bool early_trigger;
-};
-
 // A table of tiles to write, for one product.
 struct TileTable {
   TokenTile* entries;
@@ -53,7 +48,6 @@ struct CombineParams {
   int64_t chunks;
   int chunks_per_token;
   bool regular;  // out and the residual have x's dtype, in rows of whole and aligned runs of 16 bytes
-  bool early_trigger;
 };
 
 }  // namespace hotgemm

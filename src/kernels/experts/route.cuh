@@ -6,6 +6,7 @@
 
 #include "kernels/element.cuh"
 #include "kernels/experts/params.h"
+#include "kernels/warm_params.cuh"
 
 namespace hotgemm {
 
@@ -140,14 +141,14 @@ class Router {
 };
 
 template <int kPerLane>
-__global__ void __launch_bounds__(kRouteWarps* kWarpThreads) route(const __grid_constant__ RouteParams p) {
-  if (p.early_trigger) ptx::let_next_grid_start();
+__global__ void __launch_bounds__(kRouteWarps* kWarpThreads) route(const __grid_constant__ hotgemm_route_problem p) {
+  warm_params(p, p.logits.data);
   ptx::wait_for_previous_grid();
   ptx::let_next_grid_start();
   const int64_t warps = int64_t{ptx::grid_blocks()} * kRouteWarps;
 #pragma unroll 1
-  for (int64_t token = ptx::block_index() * kRouteWarps + warp_index(); token < p.problem.tokens; token += warps) {
-    Router<kPerLane>(p.problem, static_cast<int>(token)).run();
+  for (int64_t token = ptx::block_index() * kRouteWarps + warp_index(); token < p.tokens; token += warps) {
+    Router<kPerLane>(p, static_cast<int>(token)).run();
   }
 }
 

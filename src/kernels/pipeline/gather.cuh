@@ -155,7 +155,7 @@ HOTGEMM_DEVICE void produce_weight(int warp, const Params& p, Ring ring, const S
   constexpr bool kFences = F::format().is_dequantized();
   if (warp == kWeightOperand) {
     produce<kWeightSlabs, kFences>(kWeightOperand, p, ring, scheduler);
-    if (kIsStacked<F> && p.mainloop.trigger == Trigger::kAfterLoads) {
+    if (kIsStacked<F> && p.mainloop.late_trigger) {
       ptx::wait_for_previous_grid();
       ptx::let_next_grid_start();
     }

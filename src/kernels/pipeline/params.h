@@ -35,14 +35,11 @@ struct Maps {
   CUtensorMap usual[kOperands], ragged[kScaleOperand];
 };
 
-// PDL: when the next kernel may start. The last is for grouped products, whose blocks last as long as the kernel.
-enum class Trigger : uint8_t { kBeforeWait, kAfterWait, kAfterLoads };
-
 struct MainloopParams {
   int steps, stages, step_bytes;
   int stage_tokens;     // that a stage has room for
   bool fused_prologue;  // x lies beside the ring, and its operand has only an offset from the start of shared memory
-  Trigger trigger;
+  bool late_trigger;    // see plan/choice.h
   TmaOperand operands[kOperands];
   InnerScaleParams scales;
 };

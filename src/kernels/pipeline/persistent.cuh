@@ -42,7 +42,6 @@ HOTGEMM_DEVICE void run_persistent_block(const PersistentParams& p, Consume cons
     ptx::arrive_threads(kRingForProducersBarrier, kPersistentThreads);
     ptx::sync_threads(kRingForConsumersBarrier, kConsumerWarps * kWarpThreads);
   });
-  if (p.mainloop.trigger == Trigger::kBeforeWait) ptx::let_next_grid_start();
   ptx::grow_registers<(504 - kProducerRegisters) / kPersistentGroups>();
   wait_and_trigger<F>(p.mainloop);
   consume(warp / 4, ring, scheduler);

@@ -28,7 +28,7 @@ HOTGEMM_DEVICE void sync_multicast_group(const MulticastGroup& group, SyncLocall
 template <class F>
 HOTGEMM_DEVICE void wait_and_trigger(const MainloopParams& p) {
   ptx::wait_for_previous_grid();
-  if (!kIsStacked<F> || p.trigger != Trigger::kAfterLoads) ptx::let_next_grid_start();
+  if (!kIsStacked<F> || !p.late_trigger) ptx::let_next_grid_start();
 }
 
 // Whether this producer warp has a tensor map.

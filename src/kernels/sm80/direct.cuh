@@ -91,7 +91,6 @@ __global__ void __launch_bounds__(kDirectMaxWarps* kWarpThreads, direct_is_light
 
   warm_params(p, p.weight.data);
   ptx::wait_for_previous_grid();
-  // An earlier trigger would leave several products waiting on an SM, in the way of this one.
   ptx::let_next_grid_start();
 #pragma unroll
   for (int slot = 0; slot < kDepth; ++slot) read_x(slot, offset + slot * stride);

@@ -77,9 +77,7 @@ __global__ void __launch_bounds__(narrow_bound(kTokens, kIsStacked<F>, HOTGEMM_F
   if constexpr (!kIsStacked<F>) {
     if (producer < 0) block.template prefetch_first_steps<kStep.weight_bytes()>();
   }
-  // These blocks are small enough for several products to wait on an SM, in the way of the one that can run. So the
-  // next kernel never starts early.
-  block.set_up(gathering_arrivals(F::format(), fused ? 0 : 1), false);
+  block.set_up(gathering_arrivals(F::format(), fused ? 0 : 1));
 
   if (producer >= 0) {
     if (producer != kXOperand) {

@@ -29,8 +29,7 @@ __global__ void __launch_bounds__(swapped_max_threads(F::format(), kTokens, kIsS
   if constexpr (!kIsStacked<F>) {
     if (producer < 0) block.template prefetch_first_steps<F::format().step().weight_bytes()>();
   }
-  block.set_up(kIsStacked<F> ? gathering_arrivals(F::format(), 1) : producer_warps(F::format()),
-               p.mainloop.trigger == Trigger::kBeforeWait);
+  block.set_up(kIsStacked<F> ? gathering_arrivals(F::format(), 1) : producer_warps(F::format()));
 
   if (producer >= 0) {
     if constexpr (!kIsStacked<F>) {

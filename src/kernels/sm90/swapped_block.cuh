@@ -59,12 +59,11 @@ class SwappedBlock {
   }
 
   // All threads call it. A stage is full after `arrivals` from the producers.
-  HOTGEMM_DEVICE void set_up(int arrivals, bool early_trigger) const {
+  HOTGEMM_DEVICE void set_up(int arrivals) const {
     const int mainloop_warps = 4 * p_.row_groups.value();
     if (reduction_.is_split() && producer() == 1 && ptx::elect_one()) reduction_.open(mainloop_warps * p_.k_partitions);
     ring.initialize(arrivals, mainloop_warps * scheduler.multicast().count);
     sync_multicast_group(scheduler.multicast(), [] { ptx::sync_block(); });
-    if (early_trigger) ptx::let_next_grid_start();
     // No block may send partial sums until all have arrived at the cluster barrier. If the reduction reuses the ring,
     // they arrive after the mainloop instead.
     if (reduction_.is_split() && !reduction_reuses_ring()) ptx::cluster_arrive();

@@ -10,7 +10,7 @@ from support import Operators, error
 from vllm_worker import Worker
 
 import hotgemm
-from hotgemm import _options, _routing
+from hotgemm import _routing
 from hotgemm._models import devices
 
 ALL_TAKEN = "hotgemm took 100% of the weights"
@@ -52,7 +52,6 @@ def test_every_format_is_taken_and_gives_the_exact_models_tokens(load, family, n
         found = worker.log_probabilities()
     assert_right(found, worker.exact, name)
     assert not THEIR_PRODUCTS & set(operators.names)
-    assert all(flags & _options.SAFE_LAUNCH_ORDER for flags in operators.flags)
     held = {each.data_ptr(): each.nbytes for each in worker.model.parameters()}
     assert sum(held.values()) < 1.15 * (tmp_path / "model.safetensors").stat().st_size
 
@@ -77,12 +76,6 @@ def test_the_graph_pass_leaves_only_attention_between_the_products(load, family,
     def is_ours(node):
         return "hotgemm" in str(node.target) or ("getitem" in str(node.target) and is_ours(node.args[0]))
 
-    for node in calls:
-        if str(node.target).startswith("hotgemm."):
-            flags = node.args[[each.name for each in node.target._schema.arguments].index("flags")]
-            # Only qkv and the last product feed others' kernels, and only they keep the safe order.
-            is_last = not any(map(is_ours, node.users))
-            assert bool(flags & _options.SAFE_LAUNCH_ORDER) == is_last
     ends = [node for node in calls if is_ours(node) and not any(map(is_ours, node.users))]
     assert len(ends) == 3
 
@@ -212,7 +205,7 @@ def test_our_variables_reach_rays_workers(load):
     from vllm.ray.ray_env import get_env_vars_to_copy
 
     load("llama", "bf16")
-    names = {"VLLM", "BATCH_INVARIANT", "PORTABLE", "SAFE_LAUNCH_ORDER", "SM_LIMIT"}
+    names = {"VLLM", "BATCH_INVARIANT", "PORTABLE", "SM_LIMIT"}
     assert get_env_vars_to_copy() >= {f"HOTGEMM_{name}" for name in names}
 
 

@@ -24,7 +24,7 @@ from vllm import ir
 from vllm.compilation.passes.inductor_pass import InductorPass, enable_fake_mode
 from vllm.config import CompilationMode
 
-from ... import _activations, _options
+from ... import _activations
 from ..._ops.binding import OPERATORS
 from . import runner  # noqa: F401 (defines hotgemm_vllm::route)
 
@@ -51,8 +51,6 @@ class FusionPass(InductorPass):  # type: ignore[misc]
             (_fold_add_norm if node.target is _ADD_NORM else _fold_add)(node)
         for node in _calls(graph, (_NORM,)):
             _fold_norm(node)
-        if not _options.flags(torch.float16) & _options.SAFE_LAUNCH_ORDER:
-            _relax_launch_order(graph)
         graph.lint()
 
     def uuid(self) -> str:
@@ -223,22 +221,6 @@ def _fold_norm(norm: Node) -> None:
             _change(user, x=x, gain=gain, eps=eps)
         norm.graph.erase_node(norm)
         counters["hotgemm"]["folded_norms"] += 1
-
-
-def _relax_launch_order(graph: Graph) -> None:
-    """A product needs the safe order only if one of vLLM's kernels can come next. Inductor's never read early."""
-    theirs = [node for node in graph.nodes if node.op == "call_function" and not _is_harmless(node.target)]
-    for product in _calls(graph, _PRODUCTS):
-        if not (consumers := [user for user in product.users if user.target in _OURS]):
-            continue
-        earlier = _reached([product], lambda node: node.all_input_nodes)
-        later = _reached(consumers, lambda node: node.users)
-        if all(node in earlier or node in later for node in theirs):
-            _change(product, flags=_arguments(product)["flags"] & ~_options.SAFE_LAUNCH_ORDER)
-
-
-def _is_harmless(target: Any) -> bool:
-    return target in _OURS or target is operator.getitem or getattr(target, "namespace", "") in ("aten", "prims")
 
 
 def _reached(starts: list[Node], neighbours: Callable[[Node], Iterable[Node]], most: float = torch.inf) -> set[Node]:

@@ -24,8 +24,7 @@ class Mixin(QuantizeMethodBase):  # type: ignore[misc]
 
 
 def flags() -> int:
-    """The safe order, since the next kernel may be one of vLLM's that reads before its wait."""
-    return _options.flags(torch.float16) | _options.CONSTANT_WEIGHT | _options.SAFE_LAUNCH_ORDER
+    return _options.flags(torch.float16) | _options.CONSTANT_WEIGHT
 
 
 def mix_in(method: Any, ours: type) -> None:
