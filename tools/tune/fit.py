@@ -97,8 +97,8 @@ def ask_planner(products: list[Product], program: Path) -> Iterator[list[float] 
     return (None if line.startswith(REFUSED) else [float(word) for word in line.split()] for line in answers)
 
 
-def load(sweeps: list[Path], program: Path) -> Data:
-    products = list(read_products(sweeps))
+def load(sweeps: list[Path], program: Path, chain_share: float = 0.5) -> Data:
+    products = list(read_products(sweeps, chain_share))
     experts = isinstance(products[0].case, Layer)
     if any(isinstance(product.case, Layer) != experts for product in products):
         raise SystemExit("products and layers of experts have a fit each, so give sweeps of one kind")
@@ -171,9 +171,10 @@ def main(
     sweeps: list[Path],
     steps: Annotated[int, typer.Option(help="How many steps the optimizer takes.")] = 12000,
     extend: Annotated[bool, typer.Option(help="Fit the last feature alone, so that no other plan changes.")] = False,
+    chain_share: Annotated[float, typer.Option(help="The weight of a chain against a cold call.")] = 0.5,
     build: Annotated[Path, typer.Option(help="A CMake build of this tree, with the tests.")] = ROOT / "build/python",
 ) -> None:
-    data = load(sweeps, build_features(build))
+    data = load(sweeps, build_features(build), chain_share)
     target = ROOT / "src/plan" / ("fitted_grouped.inc" if data.product.shape[-1] == 2 else "fitted.inc")
     report("the estimate alone", data, (data.staging + data.product).sum(-1).log())
     trial = train(data.where(~data.held_back), steps, target if extend else None)

@@ -21,7 +21,7 @@ class Product(NamedTuple):
     microseconds: dict[str, float]
 
 
-def read_products(sweeps: list[Path]) -> Iterator[Product]:
+def read_products(sweeps: list[Path], chain_share: float = 0.5) -> Iterator[Product]:
     """Without PyTorch's times, and without the portable family's, which the fit does not correct."""
     for sweep, path in enumerate(sweeps):
         with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as lines:
@@ -31,7 +31,7 @@ def read_products(sweeps: list[Path]) -> Iterator[Product]:
                         yield Product(sweep, result["card"], Layer.parse(result["layer"]), times)
                         continue
                     ours = {plan: pair for plan, pair in times.items() if not plan.startswith(("torch", "portable"))}
-                    means = {plan: (cold * chain) ** 0.5 for plan, (cold, chain) in ours.items()}
+                    means = {plan: cold * (chain / cold) ** chain_share for plan, (cold, chain) in ours.items()}
                     if means:
                         yield Product(sweep, result["card"], Case.parse(result["case"]), means)
 
