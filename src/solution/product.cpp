@@ -66,7 +66,7 @@ SolutionProduct::SolutionProduct(const hotgemm_problem& problem) : problem_(prob
 }
 
 void SolutionProduct::enqueue(void* scratch, void* stream) const {
-  launch({problem_, shape_, *plan_, *device_, false, false, static_cast<uint8_t*>(scratch), stream});
+  launch({problem_, shape_, *plan_, *device_, false, static_cast<uint8_t*>(scratch), stream});
 }
 
 }  // namespace hotgemm

@@ -38,6 +38,5 @@ driver::Kernel relayout_kernel(const Format& /*format*/) { return kernel_named("
 driver::Kernel sum_slices_kernel() { return kernel_named("sum_slices"); }
 driver::Kernel copy_quantized_kernel() { return kernel_named("copy_quantized"); }
 driver::Kernel prepare_kernel(XQuantization /*to*/, int /*dtype*/) { return kernel_named("prepare"); }
-driver::Kernel copy_quantized_kernel() { return kernel_named("copy_quantized"); }
 
 }  // namespace hotgemm
