@@ -21,8 +21,8 @@ THEIR_PRODUCTS = {"aten::mm", "aten::addmm", "aten::linear"}
 def load(hopper, tmp_path):
     """Writes a checkpoint and loads it. The worker's `exact` is the model that the checkpoint stands for."""
 
-    def run(family, name, **arguments):
-        exact = checkpoints.write(tmp_path, family, name)
+    def run(family, name, changes=(), **arguments):
+        exact = checkpoints.write(tmp_path, family, name, **dict(changes))
         worker = Worker(tmp_path, **arguments)
         worker.exact = exact
         return worker
@@ -78,6 +78,39 @@ def test_the_graph_pass_leaves_only_attention_between_the_products(load, family,
 
     ends = [node for node in calls if is_ours(node) and not any(map(is_ours, node.users))]
     assert len(ends) == 3
+
+
+def test_a_router_with_a_bias_and_no_groups(load):
+    worker = load("exaone_moe", "bf16", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False})
+    assert type(worker.model.model.layers[0].mlp.experts.router).__name__ == "FusedTopKBiasRouter"
+    with Operators() as operators:
+        assert_right(worker.log_probabilities(), worker.exact, "bf16")
+    assert "hotgemm_vllm::route" in operators.names
+
+
+@torch.inference_mode()
+def test_tokens_that_pad_a_batch_read_no_expert(load, hopper):
+    from vllm.forward_context import get_forward_context, set_forward_context
+
+    worker = load("qwen3_moe", "bf16")
+    block, x = worker.model.model.layers[0].mlp, torch.randn(4, 256, dtype=torch.bfloat16, device=hopper)
+    with set_forward_context(None, worker.config):
+        whole = block(x)
+        get_forward_context().is_padding = torch.tensor([False, False, False, True], device=hopper)
+        padded = block(x)
+    assert torch.equal(padded[:3], whole[:3])
+    assert whole[3].any()
+    assert not padded[3].any()
+
+
+def test_an_update_in_the_format_of_vllms_kernels_is_refused(load):
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+    worker = load("llama", "fp8")
+    update = [("model.layers.0.mlp.down_proj.weight", torch.zeros(512, 256, dtype=torch.float8_e4m3fn))]
+    with pytest.raises(RuntimeError, match="size"):
+        reload_weights(worker.config, worker.model, update, None, False)
+    assert_right(worker.log_probabilities(), worker.exact, "fp8")
 
 
 def test_the_graph_pass_is_set_before_the_model_copies_its_compilers_settings(load, monkeypatch):

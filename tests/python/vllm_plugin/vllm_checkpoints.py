@@ -63,13 +63,14 @@ def _affine(n, k, bits, size, symmetric):
     return codes, scales.bfloat16(), zeros, (codes - _spread(zeros, n, k)) * _spread(scales, n, k)
 
 
-def _gptq(bits, size):
+def _gptq(bits, size, **others):
     def matrix(n, k):
         codes, scales, zeros, exact = _affine(n, k, bits, size, symmetric=True)
         parts = {"qweight": packed(codes, bits).T, "scales": scales.T, "qzeros": packed(zeros.T - 1, bits)}
         return parts, exact
 
-    return {"quant_method": "gptq", "bits": bits, "group_size": size, "sym": True, "desc_act": False}, matrix
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": size, "sym": True, "desc_act": False}
+    return settings | others, matrix
 
 
 def _awq():
@@ -154,7 +155,7 @@ _FP8_TENSOR = _eight_bit(_E4M3, "weight_scale", lambda n, k: (), input_scale=0.0
 FORMATS = {  # the settings, and a function from N and K to a layer's tensors and the matrix that they stand for
     "bf16": (None, None),
     "gptq": _gptq(4, 128),
-    "gptq8": _gptq(8, 64),
+    "gptq8": _gptq(8, 64, lm_head=True),
     "awq": _awq(),
     "w4a16": _w4a16(128, symmetric=True),
     "w4a16_zeros": _w4a16(32, symmetric=False),
@@ -175,10 +176,10 @@ FORMATS = {  # the settings, and a function from N and K to a layer's tensors an
 }
 
 
-def write(folder, family, name, seed=0):
+def write(folder, family, name, seed=0, **changes):
     """Returns the model that the checkpoint stands for, in transformers and in fp32."""
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
     settings, matrix = FORMATS[name]
     stored = {}
@@ -195,7 +196,10 @@ def write(folder, family, name, seed=0):
             stored |= _gpt_oss(key, tensor, is_quantized=matrix is not None)
         elif not (key == "lm_head.weight" and config.tie_word_embeddings):
             for layer_key, view in _matrices(key, tensor).items():
-                stored |= _stored(layer_key, view, matrix)
+                is_quantized = layer_key.endswith("_proj.weight") or (
+                    "lm_head" in key and (settings or {}).get("lm_head")
+                )
+                stored |= _stored(layer_key, view, matrix if is_quantized else None)
 
     if family == "gpt_oss" and settings:
         settings = {"quant_method": "mxfp4"}
@@ -232,7 +236,7 @@ def _matrices(key, tensor):
 
 
 def _stored(key, tensor, matrix):
-    if matrix is None or not key.endswith("_proj.weight"):
+    if matrix is None:
         return {key: tensor.bfloat16()}
     parts, exact = matrix(*tensor.shape)
     tensor.copy_(exact)
