@@ -30,7 +30,7 @@ def linear(
     with unfused.autocast_off(x):
         if gain is not None:
             checks.shape("rms_norm's gain", gain, x.shape[-1:])
-            # The compiler fuses the steps by itself, and some versions mishandle a gain of a dynamic size.
+            # The compiler fuses the steps by itself.
             in_one_kernel = gain.dtype is x.dtype and not torch.compiler.is_compiling()
             x = F.rms_norm(x, gain.shape, gain, eps) if in_one_kernel else unfused.rms_norm(x, gain, eps)
         if bias is not None:

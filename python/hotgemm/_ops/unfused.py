@@ -36,7 +36,10 @@ def linear(
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     checks.shape("rms_norm's gain", gain, x.shape[-1:])
-    return (F.rms_norm(_widened(x), x.shape[-1:], eps=eps) * gain).to(x.dtype)
+    wide = _widened(x)
+    if torch.compiler.is_compiling():  # on a GPU, PyTorch 2.11's compiled rms_norm fails on a dynamic size
+        return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * gain).to(x.dtype)
+    return (F.rms_norm(wide, x.shape[-1:], eps=eps) * gain).to(x.dtype)
 
 
 def pytorch_linear(x: Tensor, weight: Weight, bias: Tensor | None, *, widen: bool) -> Tensor:
