@@ -32,3 +32,8 @@ foreach(line IN LISTS mistakes)
   set_tests_properties(tile_mistake_${CMAKE_MATCH_1} PROPERTIES PASS_REGULAR_EXPRESSION
                        "^[^\n]*error: static assertion failed[^\n]*${CMAKE_MATCH_2}")
 endforeach()
+
+# fp32 needs no tensor cores, so it builds even for nvcc's default target.
+add_test(NAME tile_default_target
+         COMMAND ${CMAKE_CUDA_COMPILER} -std=c++17 -cubin -o /dev/null -I${PROJECT_SOURCE_DIR}/include
+                 -I${PROJECT_BINARY_DIR}/include ${PROJECT_SOURCE_DIR}/examples/tile/simple.cu)

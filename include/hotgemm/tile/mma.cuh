@@ -24,7 +24,6 @@ HOTGEMM_DEVICE void multiply(Registers<SumOf<T>, kRows, kColumns>& sums, const T
   constexpr int kStageBytes = kXBytes + Operand<T, kColumns, kDepth, true>::kBytes;
   constexpr int kStages = lesser(kSteps, kStagingBytes / kStageBytes);
   const bool by_wgmma = sizeof(T) < 4 && kSuitsWgmma<kRows, kColumns> && ptx::has_wgmma();
-  const unsigned warp = warp_index();
   const Operand<T, kRows, kDepth, false> x(x_tile);
   const Operand<T, kColumns, kDepth, true> y(y_tile);
   const auto stage_of = [](unsigned step) { return stages_base() + step % kStages * kStageBytes; };
@@ -36,9 +35,14 @@ HOTGEMM_DEVICE void multiply(Registers<SumOf<T>, kRows, kColumns>& sums, const T
     for (; staged < lesser(step + kStages, kSteps); ++staged) {
       x.stage({stage_of(staged)}, staged);
       y.stage({stage_of(staged) + kXBytes}, staged);
-      ptx::copy_commit();
+      if constexpr (kCopiesAsync) ptx::copy_commit();
     }
-    wait_for_copies<kStages - 1>(staged - step - 1);
+    if constexpr (sizeof(T) < 4 && kDepth == kStep) {  // longer products wait less for each load, and only lose by it
+      x.prefetch(y_tile.origin.index.column);
+      y.prefetch(x_tile.origin.index.row);
+    }
+    const unsigned warp = by_wgmma ? warp_index() : 0;
+    if constexpr (kCopiesAsync) wait_for_copies<kStages - 1>(staged - step - 1);
     if (by_wgmma) ptx::fence_async_proxy();
     ptx::sync_block();
 

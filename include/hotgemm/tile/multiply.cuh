@@ -18,6 +18,14 @@ HOTGEMM_DEVICE void with_majors(Major x, Major y, F f) {
   }
 }
 
+template <int kCount>
+struct alignas(kCount * sizeof(float)) Floats {
+  float at[kCount];
+};
+
+// Of K, in one pass of the loop below. Any more takes the registers that a second block on the SM needs.
+constexpr int kFmaDepth = 2;
+
 // Tensor cores would drop half of each fp32 operand's bits. x is K-major, y is MN-major, and the sums are in FmaLayout.
 template <int kDepth, int kRows, int kColumns>
 HOTGEMM_DEVICE void multiply_by_fma(Registers<float, kRows, kColumns>& sums, Lines<float> x, Lines<float> y) {
@@ -27,23 +35,17 @@ HOTGEMM_DEVICE void multiply_by_fma(Registers<float, kRows, kColumns>& sums, Lin
   const SharedAddress first_rows = x.at(Warp::warp_row() + Lane::lane_row(), 0);
   const SharedAddress first_columns = y.at(0, Warp::warp_column() + Lane::lane_column());
 #pragma unroll 1
-  for (int first = 0; first < kDepth; first += 2) {
+  for (int first = 0; first < kDepth; first += kFmaDepth) {
     const SharedAddress rows = first_rows ^ first * sizeof(float);
     const SharedAddress columns = Lines<float>::below(first_columns, first);
 #pragma unroll
-    for (int k = 0; k < 2; ++k) {
-      Warp::for_each_register([&](int s, int fragment, int e) {
+    for (int k = 0; k < kFmaDepth; ++k) {
+      Warp::for_each_register([&](int s, int fragment, int e) {  // the compiler merges the repeated loads
         const int row = s * Warp::kStripDistance + fragment % Lane::kLaneRows;
         const int column = fragment / Lane::kLaneRows * Lane::kRunDistance;
-        struct alignas(4 * 2) Xs {
-          float at[2];
-        };
-        struct alignas(16) Ys {
-          float at[4];
-        };
-        const auto xs = ptx::load_shared<Xs>(rows + row * kSlabRowBytes + k / 2 * 2 * 4);
-        const auto ys = ptx::load_shared<Ys>(columns + (column + k) * kSlabRowBytes);
-        sums(s, fragment, e) = fmaf(xs.at[k % 2], ys.at[e], sums(s, fragment, e));
+        const auto xs = ptx::load_shared<Floats<kFmaDepth>>(rows + row * kSlabRowBytes);
+        const auto ys = ptx::load_shared<Floats<4>>(columns + (column + k) * kSlabRowBytes);
+        sums(s, fragment, e) = fmaf(xs.at[k], ys.at[e], sums(s, fragment, e));
       });
     }
   }

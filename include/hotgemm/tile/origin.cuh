@@ -6,6 +6,13 @@
 
 namespace hotgemm::tile::detail {
 
+// nvcc's default target is sm_75, which has no cp.async. There, every operand goes through the registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kCopiesAsync = false;
+#else
+constexpr bool kCopiesAsync = true;
+#endif
+
 // The tiles that are whole, and lie in contiguous lines that start at multiples of 16 bytes. Each instruction ahead of
 // their copies keeps the tensor cores waiting, so a partition works this out once, before the caller's loop.
 struct RegularTiles {
@@ -41,7 +48,7 @@ template <class T>
 struct Origin {
   Origin() = default;
   HOTGEMM_DEVICE Origin(const Window<const T>& from, RegularTiles tiles, Index at)
-      : whole(from), regular(tiles), index(at), is_known(true) {}
+      : whole(from), regular(tiles), index(at), is_known(kCopiesAsync) {}
   HOTGEMM_DEVICE Origin(const Window<T>& /*writable*/, RegularTiles /*tiles*/, Index /*at*/) {}
   HOTGEMM_CONSTEXPR Origin(const Origin& /*other*/) {}
   HOTGEMM_CONSTEXPR Origin& operator=(const Origin& /*other*/) {  // NOLINT(*-self-assignment)
