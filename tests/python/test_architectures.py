@@ -208,12 +208,13 @@ def test_wrong_scales_of_an_activation_are_refused(scales, cause, tmp_path):
         hotgemm.from_pretrained(tmp_path)
 
 
-def test_a_subclass_that_computes_something_else_is_refused(tmp_path, monkeypatch):
+def test_a_subclass_that_computes_something_else_gets_its_matrix(tmp_path, monkeypatch):
     class Doubling(nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    export(build("llama"), tmp_path, fp8)
+    expected = export(build("llama"), tmp_path, fp8)
+    expected.model.layers[0].mlp.up_proj.__class__ = Doubling
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     make = mlp.__init__
 
@@ -222,5 +223,5 @@ def test_a_subclass_that_computes_something_else_is_refused(tmp_path, monkeypatc
         self.up_proj.__class__ = Doubling
 
     monkeypatch.setattr(mlp, "__init__", with_doubling)
-    with pytest.raises(ValueError, match=r"up_proj is no nn\.Linear"):
-        hotgemm.from_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="Each Doubling was dequantized"):
+        assert_round_trips(assert_opens_as(tmp_path, expected), tmp_path / "again")

@@ -78,7 +78,7 @@ def test_deepseek_v4(tmp_path):
     def fp4_or_fp8(key, shape):
         if ".experts." in key:
             return as_layers(key, random_layers.deepseek_fp4, shape)
-        if re.search(r"\.(wq_a|wq_b|wkv|wo_b|w[123])\.weight", key):
+        if re.search(r"\.(wq_a|wq_b|wkv|wo_a|wo_b|w[123])\.weight", key):
             codes, scales = random_layers.fp8_blocks(*shape)[0].parts.values()
             return {key: codes, key.replace("weight", "scale"): scales.to(torch.float8_e8m0fnu)}
         return None
@@ -89,7 +89,8 @@ def test_deepseek_v4(tmp_path):
     except RuntimeError:
         pytest.skip("this version of transformers, like 5.17, cannot run even the unquantized model in bf16")
     rewrite(tmp_path, random_layers.deepseek_fp4(1, 32)[0].settings, fp4_or_fp8)
-    assert_read_alike(tmp_path, {"mxfp4", "fp8_block"}, transformers.FineGrainedFP8Config(dequantize=True))
+    with pytest.warns(UserWarning, match="GroupedLinear was dequantized"):
+        assert_read_alike(tmp_path, {"mxfp4", "fp8_block"}, transformers.FineGrainedFP8Config(dequantize=True))
 
 
 @pytest.mark.parametrize(

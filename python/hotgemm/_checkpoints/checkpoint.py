@@ -146,7 +146,7 @@ class Checkpoint:
         aliases = [name_in_model] if name_in_model else []
         if (match := re.match(r"(.*experts)\.\d+\.", name)) is not None:
             aliases.append(match[1])  # settings may name all of a layer's experts at once
-        stored = StoredLayer(name, set(self.layers[name]), self._shards, _checked(device), self._note, aliases)
+        stored = StoredLayer(name, set(self.layers[name]), self._shards, _checked(device), self.note, aliases)
         plain, bias, norm = self._decode(stored)
         assert isinstance(plain, Plain)
         return Layer(from_plain(plain, self._dtype, copy=False), bias, norm)
@@ -156,7 +156,7 @@ class Checkpoint:
             self.stored_experts[prefix],
             self._shards,
             self._decode,
-            self._note,
+            self.note,
             _checked(device),
             self._dtype,
             self._is_gpt_oss,
@@ -177,12 +177,12 @@ class Checkpoint:
             if bias is not None:
                 yield key_of(name, "bias"), bias
             if norm is not None:
-                self._note(f"Each layer norms its input: give linear rms_norm=(its {_NORM_GAIN}, {norm[1]}).")
+                self.note(f"Each layer norms its input: give linear rms_norm=(its {_NORM_GAIN}, {norm[1]}).")
                 yield key_of(name, _NORM_GAIN), norm[0]
         for name in filterfalse(taken.__contains__, self.tensors):
             yield name, self.tensor(name, device)
         if self.activation_scales:
-            self._note(
+            self.note(
                 "This checkpoint scales its activation functions: divide the result of each by its scales, "
                 f"such as {self.activation_scales[0]}."
             )
@@ -224,7 +224,7 @@ class Checkpoint:
                 return name
         return None
 
-    def _note(self, note: str) -> None:
+    def note(self, note: str) -> None:
         self._notes[note] = None
 
 

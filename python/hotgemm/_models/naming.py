@@ -54,7 +54,8 @@ class Names:
                     self._refuse(layer, f"stacks or reshapes it into {key}, as models do with their experts")
                 source.sources[layer], places = pattern, source.places
             for place in places:
-                if not _is_linear(self._modules.get(place)):
+                module = self._modules.get(place)
+                if module is None or not (isinstance(module, nn.Linear) or layers.is_linear(module)):
                     model_name = type(self._model).__name__
                     raise ValueError(
                         f"hotgemm: the checkpoint's quantized layer {layer} is no nn.Linear of {model_name}"
@@ -121,12 +122,6 @@ class Names:
         """The end of a path, from the first module that the model lacks."""
         path = place.split(".")
         return next((path[i:] for i in range(len(path)) if ".".join(path[: i + 1]) not in self._modules), [])
-
-
-def _is_linear(module: nn.Module | None) -> bool:
-    """A subclass with a forward of its own, such as a router, computes something else. Falcon's does not."""
-    is_plain = type(module).forward is nn.Linear.forward if isinstance(module, nn.Linear) else False
-    return is_plain or (module is not None and layers.is_linear(module))
 
 
 def untie(model: PreTrainedModel, places: Collection[str]) -> None:

@@ -23,6 +23,7 @@ from .quantized_experts import QuantizedExperts
 
 class LayerVacancy(nn.Module):
     room: Tensor
+    kept: nn.Linear | None
 
     def __init__(self, layer: Any, source: str | Conversion, nbytes: int) -> None:
         super().__init__()
@@ -31,7 +32,10 @@ class LayerVacancy(nn.Module):
         self.out_features, self.in_features = self.shape
         # Some models initialize these from the parent module. They are on the meta device, and are no parameters.
         self.weight, self.bias = layer.weight.detach(), layer.bias.detach() if self.has_bias else None
-        _make_room(self, nbytes)
+        # A subclass with a forward of its own, such as a router, computes something else, so it gets its matrix.
+        is_plain = type(layer).forward is nn.Linear.forward or layers.is_linear(layer)
+        vars(self)["kept"] = None if is_plain else layer
+        _make_room(self, nbytes if is_plain else layer.weight.nbytes)
 
     def fill(self, place: str, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
         source = self.source
@@ -46,8 +50,16 @@ class LayerVacancy(nn.Module):
             raise wrong_shape(f"layer {name}", self.shape, weight.shape)
         if bias is None and self.has_bias:
             raise ValueError(f"hotgemm: the checkpoint's tensor {name}.bias is missing")
-        dense = nn.Linear(self.shape[1], self.shape[0], bias=False, device="meta")
-        layer = QuantizedLinear.replacing(dense, weight.to(self.dtype))
+        layer: nn.Linear
+        if self.kept is None:
+            dense = nn.Linear(self.shape[1], self.shape[0], bias=False, device="meta")
+            layer = QuantizedLinear.replacing(dense, weight.to(self.dtype))
+        elif norm is None:
+            layer = self.kept
+            layer.weight = nn.Parameter(weight.dequantize(self.dtype))
+            checkpoint.note(f"Each {type(layer).__name__} was dequantized, since it has a forward of its own.")
+        else:
+            raise ValueError(f"hotgemm: the checkpoint's layer {name} has a norm, which its class would not apply")
         if bias is not None and (self.has_bias or bias.any()):  # AutoGPTQ gives every layer a bias, of zeros
             layer.bias = nn.Parameter(bias.to(self.dtype))
         if norm is not None:
