@@ -13,7 +13,8 @@ double epilogue_padding(const KernelInfo& kernel) {
   const int batch = wide_batch(kernel.rows, kernel.tokens);
   if (batch == 1) return 1.6;  // nothing hides one patch's latency
   const int fragments = kernel.tokens / 8, round = staging_bytes(kernel) / kPatchBytes;
-  return 1.0 * (fragments / round * round_up(round, batch) + round_up(fragments % round, batch)) / fragments;
+  const int padded = fragments / round * round_up(round, batch) + round_up(fragments % round, batch);
+  return 1.0 * padded / fragments;
 }
 
 int most_stages(const Search& search, const Choice& choice) {

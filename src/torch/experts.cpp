@@ -10,7 +10,7 @@ namespace hotgemm::binding {
 namespace {
 
 struct ExpertsCall {
-  static std::string schema() {
+  static const char* schema() {
     return "Tensor x, Tensor gate_up, int[]? gate_up_packing, Tensor down, int[]? down_packing, Tensor ids, "
            "Tensor weights, int flags, int activation, float[]? clamp, Tensor? gate_up_bias, Tensor? down_bias, "
            "Tensor? gain, float eps, Tensor? residual";

@@ -9,7 +9,7 @@ namespace hotgemm::binding {
 namespace {
 
 struct GroupedCall {
-  static std::string schema() {
+  static const char* schema() {
     return "Tensor x, Tensor weight, int[]? packing, Tensor offsets, int flags, Tensor? bias=None, int activation=0, "
            "float[]? clamp=None";
   }

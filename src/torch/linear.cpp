@@ -39,7 +39,7 @@ struct LinearCall {
     const Dtype dtype = out != nullptr ? out->scalar_type() : flags.result_dtype(input.dtype);
     Argument model = input;  // what the other tensors must be like
     if (x_scales) {
-      check_quantized_x(input, shape);
+      check_quantized_x(input, {"x_scales", *x_scales}, shape);
       model.name = "the result";
       model.dtype = dtype;
     } else if (kPacked && !is_16_bit(input.dtype)) {
@@ -77,11 +77,10 @@ struct LinearCall {
   }
 
   // The C API knows which of the two dtypes the weight's format takes.
-  void check_quantized_x(const Argument& input, std::vector<int64_t> shape) const {
+  void check_quantized_x(const Argument& input, const Argument& scales, std::vector<int64_t> shape) const {
     if (input.dtype != Dtype::Char && input.dtype != Dtype::Float8_e4m3fn) {
       refuse("x must be int8 or float8_e4m3fn with x_scales, but is ", text(input.dtype));
     }
-    const Argument scales{"x_scales", *x_scales};
     check_same_device(scales, input);
     if (scales.dtype != Dtype::Float) refuse("x_scales must be float32, but is ", text(scales.dtype));
     shape.back() = scales_per_token();

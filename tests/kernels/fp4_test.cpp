@@ -50,8 +50,11 @@ class Fp4 : public DeviceTest, public testing::WithParamInterface<hotgemm_dtype>
 // A row's second block lies up to 2^24 below its first. Larger scales than these overflow fp32.
 TEST_P(Fp4, EveryMxfp4Scale) {
   const Case c = case_of(HOTGEMM_MXFP4, 253);
-  std::vector<uint8_t> scales;
-  for (int row = 0; row < c.n; ++row) scales.insert(scales.end(), {uint8_t(row), uint8_t(std::max(row - row % 25, 0))});
+  std::vector<uint8_t> scales(2 * c.n);
+  for (int row = 0; row < c.n; ++row) {
+    scales[2 * row] = row;
+    scales[2 * row + 1] = row - row % 25;
+  }
   const Values values = every_code(c, scales, [](int byte) { return std::ldexp(1.0F, byte - 127); });
   expect_exact(c, values);
   EXPECT_EQ(unpack(c, pack(c, values.plain_weight), values.plain_weight), values.plain_weight);
@@ -59,8 +62,8 @@ TEST_P(Fp4, EveryMxfp4Scale) {
 
 TEST_P(Fp4, EveryNvfp4Scale) {
   const Case c = case_of(HOTGEMM_NVFP4, 64);
-  std::vector<uint8_t> scales;
-  for (int byte = 0; byte < 256; ++byte) scales.push_back(byte % 128 == 127 ? 0 : byte);  // those two are NaN
+  std::vector<uint8_t> scales(256);
+  for (int byte = 0; byte < 256; ++byte) scales[byte] = byte % 128 == 127 ? 0 : byte;  // those two are NaN
   Values values = every_code(c, scales, e4m3_value);
   values.plain_weight.scales.assign(c.n, 1);
   expect_exact(c, values);

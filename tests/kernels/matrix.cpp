@@ -50,7 +50,7 @@ float e4m3_value(int bits) {
 }
 
 int e4m3_bits(float value) {
-  const uint32_t bits = std::bit_cast<uint32_t>(std::ldexp(value, -120));
+  const auto bits = std::bit_cast<uint32_t>(std::ldexp(value, -120));
   return static_cast<int>((bits >> 24 & 0x80) | (bits >> 20 & 0x7F));
 }
 

@@ -10,10 +10,12 @@ void multiply(const T* x, const T* y, T* z, int m, int n, int k) {
   kForm({x, m, k}, {y, k, n}, {z, m, n}, nullptr);
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
 #define EXPORT(form, T, BM, BN, BK)                                                                    \
   extern "C" void form##_##T##_##BM##x##BN##x##BK(const T* x, const T* y, T* z, int m, int n, int k) { \
     multiply<T, form<T, BM, BN, BK>>(x, y, z, m, n, k);                                                \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 using tile::f16;
 

@@ -85,7 +85,8 @@ int main(int argc, char** argv) {
     try {
       std::getline(std::cin, line);
       std::istringstream words(line);
-      (experts ? hotgemm::print_layer : hotgemm::print_product)(words, hotgemm::card_named(card));
+      const hotgemm::Device device = hotgemm::card_named(card);
+      experts ? hotgemm::print_layer(words, device) : hotgemm::print_product(words, device);
     } catch (const std::exception& error) {
       std::cout << "refused: " << error.what();
     }
