@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import torch
 import typer
 from cases import Case, sample
+from rigs import Rig
 
 import hotgemm
 from hotgemm._bench import timing
@@ -32,8 +33,10 @@ NEIGHBOURING_VALUES = {
 }
 
 
-class Rig:
+class ProductRig(Rig):
     """One product's operands on the GPU, with enough copies of the weight to keep it out of L2."""
+
+    tolerance = 0.005
 
     def __init__(self, case: Case) -> None:
         self.case = case
@@ -67,15 +70,6 @@ class Rig:
         options = self.case.options(plan, constant_weight)
         return lambda i: capi.gemm(self.problems[i % len(self.problems)], options)
 
-    def wrong(self, plans: list[str]) -> list[str]:
-        errors = []
-        for plan in plans:
-            self.out.fill_(torch.nan)
-            self.call(plan)(0)
-            errors.append(torch.linalg.vector_norm(self.out - self.expected, dtype=torch.float32))
-        allowed = 0.005 * torch.linalg.vector_norm(self.expected, dtype=torch.float32)
-        return [plan for plan, right in zip(plans, (torch.stack(errors) < allowed).tolist(), strict=True) if not right]
-
     def time(self, plans: list[str]) -> Times:
         plans = random.sample(plans, len(plans))
         long_running = self.case.m * self.case.n * self.case.k > 5e10
@@ -91,25 +85,6 @@ class Rig:
         if len(spans) != len(turns) * rounds:  # the profiler lost a record
             return self.cold(plans, rounds)
         return {plan: median(spans[2 * turn + 1 :: len(turns)]) for turn, plan in enumerate(plans)}
-
-    def short_chains(self, plans: list[str], launches: int) -> dict[str, float]:
-        """Cheaper than `timing.chain`: each plan takes up the rotation of weights where the one before left it."""
-        calls = {
-            plan: lambda i, call=self.call(plan, constant_weight=True), first=turn * launches: call(first + i)  # noqa: B008
-            for turn, plan in enumerate(plans)
-        }
-        graphs = list(timing.capture(calls, list(range(launches))).values())
-        rounds = [[torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)] for _ in range(4)]
-        for marks in rounds:
-            marks[0].record()
-            for graph, mark in zip(graphs, marks[1:], strict=True):
-                graph.replay()
-                mark.record()
-        torch.cuda.synchronize()
-        return {
-            plan: 1e3 * median(marks[turn].elapsed_time(marks[turn + 1]) for marks in rounds[1:]) / launches
-            for turn, plan in enumerate(plans)
-        }
 
 
 def neighbours(plan: str) -> Iterator[str]:
@@ -152,7 +127,7 @@ def varied(ranked: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
 
 
 def measure(case: Case, best: int, others: int, refine: int) -> dict[str, object]:
-    rig = Rig(case)
+    rig = ProductRig(case)
     ranked = plausible(capi.list_plans(rig.problems[0], case.options()))
     plans = [plan["plan"] for plan in ranked[:best] + varied(ranked[best:], others)]
     wrong = rig.wrong(plans)

@@ -6,12 +6,12 @@ import json
 import random
 import time
 from pathlib import Path
-from statistics import median
 from typing import Annotated, Any
 
 import torch
 import typer
 from layers import Layer, sample
+from rigs import Rig
 
 import hotgemm
 from hotgemm._bench import timing
@@ -25,8 +25,10 @@ def stacks_of(name: str, experts: int, hidden: int, intermediate: int) -> list[A
     return dense if name == "bf16" else [hotgemm.quantize(each, name) for each in dense]
 
 
-class Rig:
+class LayerRig(Rig):
     """One layer on the GPU, with routings that take turns at the experts, so that none is still in L2."""
+
+    tolerance = 0.02
 
     def __init__(self, layer: Layer) -> None:
         self.stacks = stacks_of(layer.format, layer.experts, layer.hidden, layer.intermediate)
@@ -41,38 +43,14 @@ class Rig:
         capi.gemm(self.problems[0], capi.Options(portable=True))  # the family that shares the least code
         self.expected = self.out.clone()
 
-    def call(self, plan: str) -> timing.Call:
-        options = capi.Options(plan=plan, constant_weight=True)
+    def call(self, plan: str, constant_weight: bool = False) -> timing.Call:
+        options = capi.Options(plan=plan, constant_weight=constant_weight)
         return lambda i: capi.gemm(self.problems[i % len(self.problems)], options)
-
-    def wrong(self, plans: list[str]) -> list[str]:
-        errors = []
-        for plan in plans:
-            self.out.fill_(torch.nan)
-            self.call(plan)(0)
-            errors.append(torch.linalg.vector_norm(self.out - self.expected, dtype=torch.float32))
-        allowed = 0.02 * torch.linalg.vector_norm(self.expected, dtype=torch.float32)
-        return [plan for plan, right in zip(plans, (torch.stack(errors) < allowed).tolist(), strict=True) if not right]
 
     def time(self, plans: list[str], launches: int) -> dict[str, float]:
         """Microseconds a layer in a chain."""
-        plans = random.sample(plans, len(plans))
-        calls = {
-            plan: lambda i, call=self.call(plan), first=turn * launches: call(first + i)  # noqa: B008
-            for turn, plan in enumerate(plans)
-        }
-        graphs = list(timing.capture(calls, list(range(launches))).values())
-        rounds = [[torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)] for _ in range(3)]
-        for marks in rounds:
-            marks[0].record()
-            for graph, mark in zip(graphs, marks[1:], strict=True):
-                graph.replay()
-                mark.record()
-        torch.cuda.synchronize()
-        spans = [
-            median(marks[turn].elapsed_time(marks[turn + 1]) for marks in rounds[1:]) for turn in range(len(plans))
-        ]
-        return {plan: round(1e3 * span / launches, 2) for plan, span in zip(plans, spans, strict=True)}
+        times = self.short_chains(random.sample(plans, len(plans)), launches)
+        return {plan: round(microseconds, 2) for plan, microseconds in times.items()}
 
 
 def varied(ranked: list[str], count: int) -> list[str]:
@@ -85,7 +63,7 @@ def varied(ranked: list[str], count: int) -> list[str]:
 
 def measure(layer: Layer, most: int) -> dict[str, object]:
     """Each product's plans beside the other's favourite, and then the winners of both beside each other."""
-    rig = Rig(layer)
+    rig = LayerRig(layer)
     ranked = capi.list_plans(rig.problems[0])
     typical = ranked[0]["predicted_us"]
     plausible = [plan["plan"].split("; ") for plan in ranked if plan["predicted_us"] < 1.6 * typical + 5]
