@@ -186,7 +186,9 @@ class TestCode:
 
     def test_every_kernel_has_a_symbol_of_its_own(self):
         kernels = capi.build_info()["kernels"]
-        assert len({disassembly.symbol(kernel) for kernel in kernels}) == len(kernels)
+        # A tcgen05 kernel learns its width at run time.
+        compiled = {kernel.rpartition("_")[0] if kernel.startswith("tcgen05") else kernel for kernel in kernels}
+        assert len({disassembly.symbol(kernel) for kernel in kernels}) == len(compiled)
 
     def test_sass_is_the_chosen_kernels_alone(self, code):
         text = code(4096, 4096, 4096, "--card", "H100", "--dtype", "bf16", "--sass")

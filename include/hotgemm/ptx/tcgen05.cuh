@@ -12,6 +12,7 @@
 #define HOTGEMM_NEEDS_TCGEN05(...) __trap()
 #endif
 
+// NOLINTBEGIN(*-unused-parameter*): for other targets, these functions only trap.
 namespace hotgemm::ptx {
 
 // One whole warp calls each of these three. `columns` is a power of two from 32 to 512. The allocation blocks until
@@ -63,3 +64,4 @@ HOTGEMM_DEVICE void tmem_load_wait() {
 }
 
 }  // namespace hotgemm::ptx
+// NOLINTEND(*-unused-parameter*)
