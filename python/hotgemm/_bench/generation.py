@@ -175,7 +175,7 @@ def _config(settings: dict[str, Any], name: str) -> Any:
     try:
         from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
     except ImportError:
-        raise RuntimeError("--generate needs transformers: pip install 'hotgemm[transformers]'") from None
+        raise RuntimeError("--generate needs transformers: pip install transformers accelerate") from None
 
     kind = settings.get("model_type")
     if (

@@ -50,7 +50,7 @@ def from_pretrained(
     try:
         import transformers
     except ImportError:
-        raise ImportError("hotgemm.from_pretrained needs transformers: pip install 'hotgemm[transformers]'") from None
+        raise ImportError("hotgemm.from_pretrained needs transformers: pip install transformers accelerate") from None
     from .quantizer import HotgemmConfig
     from .rounding import RoundingConfig
     from .vacancies import wrong_shape
