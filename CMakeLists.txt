@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 include(cmake/toolkit.cmake)
-project(hotgemm VERSION 0.1.1 LANGUAGES CXX CUDA)
+project(hotgemm VERSION 0.2.0 LANGUAGES CXX CUDA)
 
 option(HOTGEMM_BUILD_TORCH "Build the PyTorch binding" OFF)
 option(HOTGEMM_BUILD_TESTS "Build the C++ tests" OFF)
