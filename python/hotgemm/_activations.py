@@ -111,3 +111,17 @@ def apply(activation: Activation, y: Tensor) -> Tensor:
         return activation._apply(y[..., :half], y[..., half:])
     _, function, is_gated = _BY_NAME[activation]
     return function(y[..., :half]) * y[..., half:] if is_gated else function(y)
+
+
+def spellings(name: Name) -> list[Callable[[Tensor], Tensor]]:
+    """The ways in which models write an activation, for matching their graphs."""
+    _, function, is_gated = _BY_NAME[name]
+
+    def sliced(y: Tensor) -> Tensor:
+        return apply(name, y)
+
+    def chunked(y: Tensor) -> Tensor:  # as in Phi-3 and GLM
+        gate, up = y.chunk(2, -1)
+        return up * function(gate)
+
+    return [sliced, chunked] if is_gated else [sliced]

@@ -52,7 +52,12 @@ def serve(gpu, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "name"),
-    [*EVERY_FORMAT, ("qwen2", "gptq"), ("gemma2", "bf16"), ("exaone_moe", "bf16"), ("gpt_oss", "mxfp4")],
+    [
+        *EVERY_FORMAT,
+        *((family, "gptq") for family in ("mistral", "qwen2", "olmoe")),
+        *((family, "bf16") for family in ("phi3", "gemma2", "exaone_moe")),
+        ("gpt_oss", "mxfp4"),
+    ],
 )
 def test_log_probabilities_with_and_without_the_plugin(serve, family, name):
     ours, theirs = serve(family, name, switches="10")

@@ -1,12 +1,14 @@
 """The plugin inside vLLM's own models, loaders and layers. No engine is started: test_engine.py does that."""
 
 import os
+import re
 from collections import Counter
 
 import pytest
 import torch
 import vllm_checkpoints as checkpoints
 from support import Operators, error
+from torch._dynamo.utils import counters
 from vllm_worker import Worker
 
 import hotgemm
@@ -15,6 +17,7 @@ from hotgemm._models import devices
 
 ALL_TAKEN = "hotgemm took 100% of the weights"
 THEIR_PRODUCTS = {"aten::mm", "aten::addmm", "aten::linear"}
+VIEW = re.compile(r"getitem|aten\.(view|reshape|split)\.")
 
 
 @pytest.fixture
@@ -39,6 +42,11 @@ def assert_right(found, exact, name):
     [
         *(("qwen3_moe", name) for name in checkpoints.FORMATS),
         *(("llama", name) for name in ("gptq", "fp8_static", "nvfp4")),
+        ("mistral", "gptq"),
+        ("qwen2", "awq"),
+        ("olmoe", "gptq"),
+        ("qwen2_moe", "fp8_block"),
+        ("hunyuan_v1_moe", "bf16"),
         ("gpt_oss", "bf16"),
         ("gpt_oss", "mxfp4"),
     ],
@@ -60,8 +68,11 @@ def test_every_format_is_taken_and_gives_the_exact_models_tokens(load, family, n
     ("family", "name", "norms"),
     [
         ("llama", "gptq", 1),
+        ("mistral", "gptq", 1),
+        ("phi3", "bf16", 1),
         ("qwen3_moe", "fp8_block", 5),  # with those of q and k
         ("exaone_moe", "bf16", 5),
+        ("olmoe", "gptq", 5),
     ],
 )
 def test_the_graph_pass_leaves_only_attention_between_the_products(load, family, name, norms):
@@ -74,10 +85,26 @@ def test_the_graph_pass_leaves_only_attention_between_the_products(load, family,
     assert Counter(name for name in names if "norm" in name) == {"vllm_ir.rms_norm": norms}
 
     def is_ours(node):
-        return "hotgemm" in str(node.target) or ("getitem" in str(node.target) and is_ours(node.args[0]))
+        return "hotgemm" in str(node.target)
 
-    ends = [node for node in calls if is_ours(node) and not any(map(is_ours, node.users))]
+    def feeds_ours(node):
+        return any(is_ours(user) or (VIEW.search(str(user.target)) and feeds_ours(user)) for user in node.users)
+
+    ends = [node for node in calls if is_ours(node) and not feeds_ours(node)]
     assert len(ends) == 3
+
+
+@pytest.mark.parametrize("family", ["llama", "olmoe", "qwen3_moe"])
+def test_the_graph_pass_in_vllms_own_compiler(load, family, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))  # a cached graph would skip the pass
+    torch.compiler.reset()
+    counters.clear()
+    settings = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE", "compile_sizes": []}
+    worker = load(family, "gptq", compilation_config=settings)
+    assert_right(worker.log_probabilities(), worker.exact, "gptq")
+    assert counters["hotgemm"]["folded_norms"] == 4
 
 
 def test_a_router_with_a_bias_and_no_groups(load):
@@ -147,6 +174,16 @@ class TestFolding:
         left = folded(lambda x, layer: x + layer.mlp(layer.input_layernorm(x)))
         assert left == {"linear": 2, "convert_element_type": 1, "add": 1}  # Gemma's 1 + gain
         assert_right(folded.worker.log_probabilities(), folded.worker.exact, "bf16")
+
+    @pytest.mark.parametrize(("tokens", "norms"), [((-1, 256), 0), ((-1, 2, 128), 1)])
+    def test_a_norm_through_a_reshape_only_of_whole_rows(self, folded, tokens, norms):
+        def function(x, layer):
+            normed = layer.input_layernorm(x).view(tokens)
+            weight = layer.mlp.gate_up_proj.weight[:, : tokens[-1]]
+            return hotgemm.linear(normed, weight)
+
+        left = folded(function)
+        assert (left["linear"], left["rms_norm"]) == (1, norms)
 
     @pytest.mark.parametrize(
         "name", ["norm read twice", "result read twice", "gate read twice", "halves swapped", "broadcast", "alpha"]
@@ -248,6 +285,9 @@ SHARDED = [
     ("qwen3_moe", "fp8_block", False),
     ("qwen3_moe", "w4a16_zeros", True),
     ("exaone_moe", "bf16", True),
+    ("mistral", "fp8", False),
+    ("olmoe", "gptq", True),
+    ("qwen2_moe", "bf16", False),
     ("gpt_oss", "mxfp4", False),
 ]
 

@@ -1,6 +1,5 @@
 """Small models in each format that vLLM loads, written without hotgemm's code, and their exact log-probabilities."""
 
-import importlib
 import json
 import re
 
@@ -28,8 +27,15 @@ _COMMON = {
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
 FAMILIES = {
+    # vLLM runs these through transformers' code, with its own layers inside.
     "llama": {"attention_bias": True, "mlp_bias": True},
-    "qwen2": {},  # which vLLM runs through transformers' code
+    "qwen2": {"tie_word_embeddings": True},
+    "olmoe": _EXPERTS | {"intermediate_size": 256},
+    "qwen2_moe": _EXPERTS | {"shared_expert_intermediate_size": 512},
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2, "intermediate_size": 256},  # with a router of its own
+    "phi3": {},
+    # For these it has models of its own.
+    "mistral": {},
     "gemma2": {"tie_word_embeddings": True, "attn_logit_softcapping": None, "final_logit_softcapping": None},
     "qwen3_moe": _EXPERTS,
     "exaone_moe": {  # with a shared expert, and DeepSeek-V3's router
@@ -213,14 +219,11 @@ def write(folder, family, name, seed=0, **changes):
 
 
 def register_model(folder):
-    """Given the model's class, vLLM starts no process to inspect it. Returns the class's module."""
+    """Loads the class that vLLM would choose, so that it starts no process to inspect it."""
     from vllm import ModelRegistry
 
-    config = json.loads((folder / "config.json").read_text())
-    module = importlib.import_module(f"vllm.model_executor.models.{config['model_type']}")
-    (name,) = config["architectures"]
-    ModelRegistry.register_model(name, getattr(module, name))
-    return module
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 def _matrices(key, tensor):

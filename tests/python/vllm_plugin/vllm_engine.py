@@ -1,6 +1,5 @@
 """Starts a real engine and saves its log-probabilities: python vllm_engine.py CHECKPOINT RESULT [eager|sleep]."""
 
-import contextlib
 import os
 import sys
 from pathlib import Path
@@ -38,8 +37,7 @@ def generate(llm):
 
 
 def main(folder, result, option=""):
-    with contextlib.suppress(ModuleNotFoundError):  # vLLM has no class of its own for some families
-        register_model(Path(folder))
+    register_model(Path(folder))
     llm = LLM(
         folder,
         skip_tokenizer_init=True,

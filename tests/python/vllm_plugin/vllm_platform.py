@@ -38,8 +38,24 @@ if not torch.cuda.is_available():
     platforms.current_platform = TwinPlatform()
     os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
     sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
-    # The layers look these up when they are built. The tests call none of them.
-    for name in ("silu_and_mul", "gelu_tanh_and_mul"):
+    # The layers and the compiler's passes look these up when they are built. The tests call none of them.
+    for name in (
+        "dynamic_per_token_scaled_fp8_quant",
+        "dynamic_scaled_fp8_quant",
+        "fused_add_rms_norm",
+        "fused_add_rms_norm_static_fp8_quant",
+        "fused_qk_norm_rope",
+        "gelu_tanh_and_mul",
+        "per_token_group_fp8_quant",
+        "rms_norm_dynamic_per_token_quant",
+        "rms_norm_per_block_quant",
+        "rms_norm_static_fp8_quant",
+        "rotary_embedding",
+        "silu_and_mul",
+        "silu_and_mul_per_block_quant",
+        "silu_and_mul_quant",
+        "static_scaled_fp8_quant",
+    ):
         torch.library.define(f"_C::{name}", "(Tensor(a!) out, Tensor x) -> ()")
     for name in (
         "scaled_mm_supports_fp8",

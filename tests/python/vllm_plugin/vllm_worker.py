@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 from unittest import mock
 
 import torch
@@ -16,9 +17,9 @@ from hotgemm._integrations import vllm as plugin
 class Attention(nn.Module):
     """Stands for vLLM's, which needs an engine's cache. Causal, over one sequence."""
 
-    def __init__(self, heads, size, scale, sinks=None, **ignored):
+    def __init__(self, num_heads, head_size, scale, sinks=None, **ignored):
         super().__init__()
-        self.size, self.scale, self.sinks = size, scale, [sinks]
+        self.size, self.scale, self.sinks = head_size, scale, [sinks]
 
     def forward(self, *operands):
         q, k, v = (each.unflatten(-1, (-1, self.size)).transpose(0, 1).float() for each in operands)
@@ -37,11 +38,11 @@ class Worker:
 
         with mock.patch.dict(os.environ, HOTGEMM_VLLM="1"):
             plugin.register()
-        module = register_model(folder)
+        register_model(folder)
         settings = {"skip_tokenizer_init": True, "compilation_config": {"mode": 0, "custom_ops": ["none"]}}
         self.config = EngineArgs(str(folder), **settings | arguments).create_engine_config()
         ranks = self.config.parallel_config.world_size
-        with set_current_vllm_config(self.config), mock.patch.object(module, "Attention", Attention), log() as self.log:
+        with set_current_vllm_config(self.config), our_attention(), log() as self.log:
             distributed.init_distributed_environment(ranks, rank, f"file://{folder}/ranks", rank, "gloo")
             distributed.destroy_model_parallel()  # the groups depend on the model
             distributed.initialize_model_parallel(ranks, 1, backend="gloo")
@@ -87,6 +88,17 @@ class Worker:
         graphs = []
         torch.compiler.reset()
         return torch.compile(function, backend=backend, fullgraph=True), graphs
+
+
+@contextlib.contextmanager
+def our_attention():
+    from vllm.model_executor.layers.attention import Attention as Theirs
+
+    with contextlib.ExitStack() as patches:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("vllm.model_executor.models.") and vars(module).get("Attention") is Theirs:
+                patches.enter_context(mock.patch.object(module, "Attention", Attention))
+        yield
 
 
 @contextlib.contextmanager

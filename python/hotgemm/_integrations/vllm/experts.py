@@ -17,6 +17,7 @@ from ..._quantized.weight import QuantizedWeight
 from . import layouts, methods
 from .layouts import Layout, NotTakenError, Shape
 
+_KNOWN_CLASSES = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")  # they differ only in loading
 _STACKS = ("w13", "w2")  # vLLM's names for gate_up and down
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "swiglu",
@@ -95,7 +96,7 @@ def take(layer: Any, why_not_repacked: str | None) -> str:
     parallel = config.moe_parallel_config
     if parallel.dp_size > 1 or parallel.pcp_size > 1 or parallel.is_sequence_parallel or parallel.enable_eplb:
         raise NotTakenError("experts that exchange tokens or weights between ranks")
-    if type(layer).__name__ not in ("RoutedExperts", "GptOssRoutedExperts") or layer.shared_expert_online_loader:
+    if type(layer).__name__ not in _KNOWN_CLASSES or layer.shared_expert_online_loader:
         raise NotTakenError(f"unknown experts {type(layer).__name__}")
     if not 0 < layer.local_num_experts <= checks.MAX_EXPERTS or layer.top_k > checks.MAX_TOP_K:
         raise NotTakenError("too many experts")

@@ -85,11 +85,19 @@ def _replace(old: Node, new: Node) -> None:
     old.graph.erase_node(old)
 
 
+def _reshaped_tokens(node: Node) -> Node | None:
+    """The node's only user, if that is a reshape which keeps each token's row whole."""
+    if len(node.users) != 1:
+        return None
+    (user,) = node.users
+    return user if user.target in _RESHAPES and _kind(user.meta["val"], -1) == _kind(node.meta["val"], -1) else None
+
+
 def _fold_reshape(product: Node) -> None:
     """vLLM flattens the tokens of `[1, T, K]` around a product, which would hide its neighbours."""
-    x, (result, *others) = _arguments(product)["x"], product.users
-    if others or result.target not in _RESHAPES or _kind(result.meta["val"], -1) != _kind(product.meta["val"], -1):
+    if (result := _reshaped_tokens(product)) is None:
         return
+    x = _arguments(product)["x"]
     wanted = x.meta["val"].new_empty((*result.meta["val"].shape[:-1], k := x.meta["val"].shape[-1]))
     if not isinstance(k, int):
         return
@@ -120,13 +128,13 @@ def _fold_activation(product: Node) -> None:
         return
     if _arguments(product)["activation"] or not isinstance(rows := product.meta["val"].shape[-1], int) or rows % 2:
         return
-    value = product.meta["val"]
+    patterns = _patterns(product.meta["val"].dtype, product.meta["val"].dim(), rows)
     followers = sorted(_reached([product], lambda node: node.users, _LONGEST_ACTIVATION) - {product})
     # The longest match first, since relu2 begins as relu.
     for result in reversed(followers):
-        for name in get_args(_activations.Name):
+        for name, pattern in patterns:
             matched: dict[Node, Node] = {}
-            if not _matches(_traced(name, value.dtype, value.dim(), rows), result, product, matched):
+            if not _matches(pattern, result, product, matched):
                 continue
             inner = set(matched.values()) - {result}
             if all(user is result or user in inner for node in inner for user in node.users):
@@ -139,12 +147,14 @@ def _fold_activation(product: Node) -> None:
 
 @functools.cache
 @enable_fake_mode  # type: ignore[untyped-decorator]
-def _traced(name: _activations.Name, dtype: torch.dtype, dimensions: int, rows: int) -> Node:
-    """The activation's last node, as this version of Inductor decomposes it."""
+def _patterns(dtype: torch.dtype, dimensions: int, rows: int) -> list[tuple[_activations.Name, Node]]:
+    """The last node of each activation, as this version of Inductor decomposes it."""
     example = torch.empty(*[2] * (dimensions - 1), rows, dtype=dtype)
-    graph = fwd_only(lambda y: _activations.apply(name, y), [example]).graph
-    (result,) = graph.output_node().all_input_nodes
-    return result
+    return [
+        (name, fwd_only(spelling, [example]).graph.output_node().all_input_nodes[0])
+        for name in get_args(_activations.Name)
+        for spelling in _activations.spellings(name)
+    ]
 
 
 def _matches(pattern: Any, found: Any, product: Node, matched: dict[Node, Node]) -> bool:
@@ -194,8 +204,10 @@ def _kind(value: Any, first: int = 0) -> Any:
 
 def _absorb(product: Node, addend: Node, place: Node) -> bool:
     """A product that has a residual passes the addend on to it, as a shared expert does to the routed ones."""
-    if product.target not in _PRODUCTS or len(product.users) > 1:
+    if len(product.users) > 1:
         return False
+    if product.target not in _PRODUCTS:
+        return product.target in _RESHAPES and _absorb_flattened(product, addend, place)
     arguments = _arguments(product)
     if arguments["residual"] is None:
         _change(product, residual=addend)
@@ -205,21 +217,40 @@ def _absorb(product: Node, addend: Node, place: Node) -> bool:
     return True
 
 
+def _absorb_flattened(reshape: Node, addend: Node, place: Node) -> bool:
+    """transformers' mixtures work on `[T, H]`, and give the result its batch back before the residual is added."""
+    (product, *_), graph = reshape.all_input_nodes, place.graph
+    value = product.meta["val"]
+    if _reshaped_tokens(product) is not reshape or value.dim() != 2 or not isinstance(value.shape[1], int):
+        return False
+    with graph.inserting_before(place):
+        flat = graph.call_function(_RESHAPES[0], (addend, [-1, value.shape[1]]))
+    flat.meta["val"] = value.new_empty(value.shape)
+    if not _absorb(product, flat, place):
+        graph.erase_node(flat)
+        return False
+    place.prepend(reshape)
+    return True
+
+
 def _fold_norm(norm: Node) -> None:
     x, gain, eps, variance_size = _arguments(norm).values()
+    normed = _reshaped_tokens(norm) or norm
 
     def takes_it(user: Node) -> bool:
         if user.target not in _PRODUCTS:
             return False
         arguments = _arguments(user)
-        return arguments["x"] is norm and list(arguments.values()).count(norm) == 1 and arguments["gain"] is None
+        return arguments["x"] is normed and list(arguments.values()).count(normed) == 1 and arguments["gain"] is None
 
-    if gain is None or variance_size is not None or not all(map(takes_it, norm.users)):
+    if gain is None or variance_size is not None or not all(map(takes_it, normed.users)):
         return
     if gain.meta["val"].dim() == 1 and gain.meta["val"].dtype in (x.meta["val"].dtype, torch.float32):
-        for user in list(norm.users):
-            _change(user, x=x, gain=gain, eps=eps)
-        norm.graph.erase_node(norm)
+        for user in list(normed.users):
+            _change(user, gain=gain, eps=eps)
+        if normed is not norm:
+            normed.target = _RESHAPES[0]  # x may have strides that allow no view
+        _replace(norm, x)
         counters["hotgemm"]["folded_norms"] += 1
 
 
