@@ -25,6 +25,7 @@ def serve(gpu, tmp_path):
 
     def start(switch, option):
         variables = {"HOTGEMM_VLLM": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(tmp_path)}
+        variables["PYTHONPATH"] = os.pathsep.join(sys.path)  # pytest has added the folders of the tests' helpers
         command = [sys.executable, Path(__file__).with_name("vllm_engine.py"), tmp_path, tmp_path / switch, option]
         with (tmp_path / f"{switch}.log").open("w") as log:
             return subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
