@@ -173,7 +173,7 @@ typedef struct hotgemm_experts_problem {
   float norm_epsilon;
   int32_t activation;  /* a hotgemm_activation */
   hotgemm_clamp clamp; /* read only for HOTGEMM_CLAMPED_SWIGLU */
-  int32_t reserved;    /* 0 */
+  int32_t interleaved; /* 1 if gate and up rows alternate in gate_up and its bias, as in gpt-oss */
 } hotgemm_experts_problem;
 
 /* out = activation(x @ weight[g]^T + bias[g]) for rows offsets[g - 1] to offsets[g] - 1, where offsets[-1] is 0. Rows

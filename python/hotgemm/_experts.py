@@ -25,6 +25,7 @@ def experts(
     residual: Tensor | None = None,
     out: Tensor | None = None,
     constant_weight: bool = False,
+    interleaved: bool = False,
 ) -> Tensor:
     """A layer of experts: each token passes through the MLPs that its `ids` name, and their results are added up.
 
@@ -45,10 +46,10 @@ def experts(
         residual: Of x's shape.
         out: Receives the result and is returned. It may be `residual`, but may overlap no other input.
         constant_weight: As for `linear`. It covers `gate_up` and `down` alone.
+        interleaved: Gate and up rows alternate in `gate_up` and its bias, as gpt-oss stores them.
     """
-    layer = prepare(
-        x, gate_up, down, ids, weights, activation, gate_up_bias, down_bias, rms_norm, residual, out, constant_weight
-    )
+    rest = gate_up_bias, down_bias, rms_norm, residual, out, constant_weight, interleaved
+    layer = prepare(x, gate_up, down, ids, weights, activation, *rest)
     has_kernel = _routing.is_on_gpu(x) and layer.x.dtype in _routing.GROUPED_DTYPES
     if has_kernel and not _routing.needs_gradient(*layer, out):
         return binding.experts(out, layer)
@@ -71,6 +72,7 @@ def prepare(
     residual: Tensor | None,
     out: Tensor | None,
     constant_weight: bool,
+    interleaved: bool,
 ) -> Layer:
     """Applies autocast and the options, and checks what an operator could not."""
     if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
@@ -81,6 +83,9 @@ def prepare(
     _linear.check_weight("down", down)
     gain, eps = (None, 0.0) if rms_norm is None else _linear.split_norm(rms_norm)
     code, clamp = _activations.encode(activation)
+
+    if interleaved and code not in _activations.GATED_CODES:
+        raise ValueError(f"hotgemm: interleaved needs a gated activation, but activation is {activation!r}")
 
     result_flag = 0
     if out is None and _routing.autocast_may_apply() and (dtype := _routing.autocast_product_dtype(x)) is not None:
@@ -93,7 +98,7 @@ def prepare(
         )
         if isinstance(residual, Tensor):  # as for `linear`, an fp32 residual makes the result fp32
             result_flag = results.flag(x, None, residual.dtype)
-    flags = _options.flags(x.dtype, constant_weight) | result_flag
+    flags = _options.flags(x.dtype, constant_weight) | result_flag | (_options.INTERLEAVED if interleaved else 0)
     return Layer(x, gate_up, down, ids, weights, flags, code, clamp, gate_up_bias, down_bias, gain, eps, residual)
 
 
@@ -142,7 +147,10 @@ def _step_by_step(layer: Layer, activation: _activations.Activation | None, has_
     ends = torch.searchsorted(sorted_ids, torch.arange(count, device=ids.device), right=True)
 
     rows = autograd.as_rows(x)[slots // ids.shape[-1]]
-    rows = groups.linear(rows, layer.gate_up, ends, layer.gate_up_bias, activation, flags)
+    rows = groups.linear(rows, layer.gate_up, ends, layer.gate_up_bias, None, flags)
+    if layer.flags & _options.INTERLEAVED:
+        rows = torch.cat([rows[:, ::2], rows[:, 1::2]], 1)
+    rows = rows if activation is None else _activations.apply(activation, rows)
     rows = groups.linear(rows.to(x.dtype), layer.down, ends, layer.down_bias, None, flags)
     by_slot = rows[slots.argsort()].view(*ids.shape, x.shape[-1])
     result = (by_slot * layer.weights.where(is_used, 0).unsqueeze(-1)).sum(-2)

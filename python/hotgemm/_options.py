@@ -15,6 +15,7 @@ BATCH_INVARIANT = 2
 CONSTANT_WEIGHT = 4
 ALLOW_TF32 = 8
 FLOAT_RESULT = 16
+INTERLEAVED = 32
 RESULT_DTYPES = {torch.float32: FLOAT_RESULT, torch.float16: 64, torch.bfloat16: 128}  # with none, it is x's
 _SM_LIMIT_SHIFT = 8
 _MOST_SMS = 2**31 - 1

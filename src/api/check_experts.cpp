@@ -55,6 +55,7 @@ void check_description(const hotgemm_experts_problem& layer) {
   check_count("intermediate", layer.intermediate, kMaxWidth);
   check_size("hidden * intermediate", layer.hidden * layer.intermediate, int64_t{1} << 40);
   check_activation(layer.activation, layer.clamp);
+  require(layer.interleaved == 0 || is_gated(layer.activation), "interleaved needs a gated activation");
   check_norm(layer.norm_gain, layer.norm_epsilon);
   check_quantization(layer.gate_up_quantization, layer.hidden);
   check_quantization(layer.down_quantization, layer.intermediate);

@@ -36,7 +36,8 @@ GroupedProduct in_layer(const hotgemm_problem& problem, const hotgemm_experts_pr
                         const hotgemm_options& options) {
   const bool sorted = layer.tokens > 1 || is_reordered(layer);
   const auto x_rows = static_cast<int>(gathers ? layer.tokens : problem.m);
-  return {problem, shape_of(problem, options, {static_cast<int>(layer.experts), x_rows, sorted, gathers})};
+  const Grouping grouping{static_cast<int>(layer.experts), x_rows, sorted, gathers, gathers && layer.interleaved != 0};
+  return {problem, shape_of(problem, options, grouping)};
 }
 
 Region take_table(Scratch& scratch, const GroupedProduct& product, const Plan& plan) {

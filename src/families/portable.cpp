@@ -27,7 +27,7 @@ void launch_split(const Call& call, PortableParams params) {
   e.out = slices;
   e.addend = e.bias = {};
   e.alpha = 1;
-  e.rows = {shape.n, false, 0};
+  e.rows = {shape.n};
   e.paired = true;
   e.activation = {};
   launch_product(call, &params);

@@ -20,7 +20,7 @@ inline bool wgmma_transposes(const Choice& choice, const Shape& shape, Layout la
   const KernelInfo& kernel = choice.info();
   if (!is_weight) return kernel.tokens % 64 == 0;
   // Rows cannot be interleaved one by one there, so only the TMA epilogue finds a gate's partner.
-  return !shape.gated || (kernel.family == Family::kWide && shape.output == Output::kGated &&
+  return !shape.halved() || (kernel.family == Family::kWide && shape.output == Output::kGated &&
                           tma_epilogue_takes(shape.output, *shape.format, kernel.rows, kernel.tokens));
 }
 

@@ -24,16 +24,17 @@ struct TokenSource {
   Divisor repeats;
 };
 
-// The weight's rows as tiles see them. Under a gated activation its two halves alternate, in runs that bring each gate
-// and the value that it multiplies to one thread: single rows, or the two halves of a wide tile.
+// The weight's rows as tiles see them. Under a gated activation, gates and the values that they multiply alternate in
+// runs that bring each pair to one thread: single rows, or the two halves of a wide tile. A weight that is `halved` has
+// all its gates first, and the producer interleaves them.
 struct Rows {
   int count;
-  bool gated;
+  bool gated, halved;
   uint8_t run_log2;
 
-  [[nodiscard]] HOTGEMM_CONSTEXPR int half_of(int row) const { return gated ? row >> run_log2 & 1 : 0; }
+  [[nodiscard]] HOTGEMM_CONSTEXPR int half_of(int row) const { return halved ? row >> run_log2 & 1 : 0; }
   [[nodiscard]] HOTGEMM_CONSTEXPR int in_half(int row) const {
-    return gated ? (row >> run_log2 >> 1 << run_log2) + (row & ((1 << run_log2) - 1)) : row;
+    return halved ? (row >> run_log2 >> 1 << run_log2) + (row & ((1 << run_log2) - 1)) : row;
   }
 
   // The weight's row for a tile's row. Rows past the end are clamped, so that loads need no guard.

@@ -67,7 +67,7 @@ Source operand_source(const Call& call, const Operand& operand, bool is_weight) 
   tma.offset = is_weight ? 0 : step_layout(call.plan, shape).x_offset;
   tma.follows_tokens = !is_weight;
   tma.batched = operand.batch_stride != 0;
-  tma.halved = is_weight && shape.gated;
+  tma.halved = is_weight && shape.halved();
   describe_multicast(tma, call.plan);
   tma.read_once = (call.plan.read_once & (is_weight ? 1 : 2)) != 0;
   tma.last_tile = (rows - 1) / tile_rows * tile_rows;
@@ -125,7 +125,7 @@ Source scale_source(const Call& call, const InnerScaleParams& scales) {
   tma.offset = step.scales_offset;
   tma.follows_tokens = !of_weight;
   tma.last_tile = INT_MAX;
-  tma.halved = of_weight && shape.gated;
+  tma.halved = of_weight && shape.halved();
   tma.read_once = of_weight && (call.plan.read_once & 1) != 0;
   tma.middle_step = of_weight ? step.entries : 1;
   tma.boxes = tma.halved ? 2 : 1;

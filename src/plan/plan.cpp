@@ -106,7 +106,7 @@ int usable_sms(const Shape& shape, const Device& device) {
 
 bool suits_tma_families(const Shape& shape, const Device& device) {
   // With scales in the ring, both halves of a gated weight must start on whole fragments.
-  const bool awkward_gate = shape.gated && shape.format->has_inner_scales() && shape.n % 16 != 0;
+  const bool awkward_gate = shape.halved() && shape.format->has_inner_scales() && shape.n % 16 != 0;
   return device.has(kTma | kClusters) && !shape.portable && shape.k > 0 && !awkward_gate;
 }
 

@@ -95,7 +95,7 @@ Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options, c
   if (!shape.prepared) shape.x_layout = layout_of(problem.x, problem.batch, x_rows, problem.k);
   shape.x_batched = problem.batch > 1 && problem.x.batch_stride != 0;
   shape.gated = is_gated(problem.activation);
-  shape.output = output_of(problem);
+  shape.output = grouping.interleaved ? Output::kGeneral : output_of(problem);
   shape.entries_per_step = entries_per_step(*shape.format, problem.quantization.group_size);
   shape.sm_limit = options.sm_limit;
   shape.portable = options.portable != 0;

@@ -19,6 +19,7 @@ struct Grouping {
   int x_rows = 0;        // which slots may share
   bool sorted = true;    // or else the slots are a lone token's, and each is a tile
   bool gathers = false;  // or else each slot has the row of x of its own index
+  bool interleaved = false;  // gate and up rows alternate in the weight
 
   explicit operator bool() const { return experts != 0; }
 };
@@ -42,6 +43,7 @@ struct Shape {
   bool portable = false, batch_invariant = false;
 
   [[nodiscard]] bool empty() const { return batch == 0 || m == 0 || n == 0; }
+  [[nodiscard]] bool halved() const { return gated && !grouping.interleaved; }
   [[nodiscard]] int steps() const { return ceil_div(k, format->step().step_k); }
 
   [[nodiscard]] int weights() const { return grouping ? grouping.experts : batch; }
@@ -50,7 +52,7 @@ struct Shape {
   [[nodiscard]] auto fields() const {
     return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, raw_x_regular,
                     x_quantized, x_scales_regular, gated, output, entries_per_step, grouping.experts, grouping.x_rows,
-                    grouping.sorted, grouping.gathers, sm_limit, portable, batch_invariant);
+                    grouping.sorted, grouping.gathers, grouping.interleaved, sm_limit, portable, batch_invariant);
   }
   bool operator<(const Shape& other) const { return fields() < other.fields(); }
 };

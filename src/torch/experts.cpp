@@ -103,6 +103,7 @@ struct ExpertsCall {
     p.norm_epsilon = eps;
     p.activation = activation;
     p.clamp = c_clamp(clamp);
+    p.interleaved = flags.interleaved() ? 1 : 0;
     return p;
   }
 };

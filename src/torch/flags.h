@@ -20,6 +20,8 @@ class Flags {
     return has(kBfloatResult) ? Dtype::BFloat16 : input;
   }
 
+  [[nodiscard]] bool interleaved() const { return has(kInterleaved); }
+
   [[nodiscard]] hotgemm_options options() const {
     hotgemm_options options = HOTGEMM_OPTIONS_INIT;
     options.sm_limit = static_cast<int32_t>(bits_ >> kSmLimitShift);
@@ -32,7 +34,7 @@ class Flags {
 
  private:
   static constexpr uint64_t kPortable = 1, kBatchInvariant = 2, kConstantWeight = 4, kAllowTf32 = 8, kFloatResult = 16,
-                            kHalfResult = 64, kBfloatResult = 128;
+                            kInterleaved = 32, kHalfResult = 64, kBfloatResult = 128;
   static constexpr unsigned kSmLimitShift = 8;
 
   [[nodiscard]] bool has(uint64_t bit) const { return (bits_ & bit) != 0; }

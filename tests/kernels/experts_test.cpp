@@ -13,7 +13,19 @@ struct LayerCase {
   int experts, top_k;
   std::vector<int64_t> ids;
   hotgemm_dtype ids_dtype = HOTGEMM_I64, weights_dtype = HOTGEMM_F32;
+  bool interleaved = false;  // of dense experts alone
 };
+
+// Takes a row from each half of a matrix in turn.
+std::vector<float> interleave(const std::vector<float>& halves, size_t rows) {
+  const size_t columns = halves.size() / rows;
+  std::vector<float> mixed(halves.size());
+  for (size_t i = 0; i < mixed.size(); ++i) {
+    const size_t row = i / columns;
+    mixed[i] = halves[(row % 2 * rows / 2 + row / 2) * columns + i % columns];
+  }
+  return mixed;
+}
 
 LayerCase draw_case(uint64_t seed) {
   Random random(seed);
@@ -46,6 +58,7 @@ LayerCase draw_case(uint64_t seed) {
   for (int64_t& id : layer.ids) {
     id = random.one_in(6) ? random.among<int64_t>({-1, layer.experts, far}) : random.between(0, layer.experts - 1);
   }
+  layer.interleaved = up.is_gated() && up.quantization.format == HOTGEMM_DENSE && random.one_in(2);
   return layer;
 }
 
@@ -61,6 +74,11 @@ class Layer {
     for (size_t slot = 0; slot < c.ids.size(); ++slot)
       weights_.push_back(has_expert(slot) ? 1 - slot % 4 * 0.75F : NAN);
 
+    std::vector<Values> stored = gate_up_;
+    if (c.interleaved) {
+      for (Values& each : stored) each.weight = interleave(each.weight, up.n), each.bias = interleave(each.bias, up.n);
+    }
+
     const Values &first = gate_up_.front(), &last = down_.front();
     const Shape out{1, down.m, down.n};
     problem_.tokens = up.m;
@@ -72,11 +90,11 @@ class Layer {
     problem_.ids = operands_.integers(c.top_k, c.ids_dtype, c.ids);
     problem_.weights = operands_.input({1, up.m, c.top_k}, c.weights_dtype, {}, weights_);
     problem_.out = operands_.output(out, down.out_dtype, down.out, last.out);
-    problem_.gate_up = operands_.weights(up, gate_up_);
+    problem_.gate_up = operands_.weights(up, stored);
     problem_.down = operands_.weights(down, down_);
     problem_.gate_up_quantization = up.quantization;
     problem_.down_quantization = down.quantization;
-    problem_.gate_up_bias = operands_.biases(up, gate_up_);
+    problem_.gate_up_bias = operands_.biases(up, stored);
     problem_.down_bias = operands_.biases(down, down_);
     if (down.residual) problem_.residual = operands_.input(out, down.out_dtype, *down.residual, last.residual);
     if (down.residual_is_out) problem_.residual = problem_.out;
@@ -84,6 +102,7 @@ class Layer {
     problem_.norm_epsilon = kNormEpsilon;
     problem_.activation = up.activation;
     problem_.clamp = up.clamp;
+    problem_.interleaved = c.interleaved ? 1 : 0;
   }
 
   [[nodiscard]] std::vector<std::string> plans() const {

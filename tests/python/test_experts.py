@@ -81,6 +81,27 @@ def test_any_strides(view, device):
     assert error(out, exact(**layer)) < CLOSE
 
 
+@pytest.mark.parametrize("m", [1, 6, 200])
+@pytest.mark.parametrize("stored", ["dense", "transposed", "unaligned", "int4", "fp8", "nvfp4"])
+def test_gate_and_up_may_be_interleaved(stored, m, device):
+    layer = operands((m,), device=device, intermediate=68)
+    layer |= extras(layer) | {"activation": CLAMPED}
+    rows = torch.arange(136, device=device).view(2, -1).T.flatten()
+    changed = {name: layer[name][:, rows] for name in ("gate_up", "gate_up_bias")}
+    if stored in FORMATS:  # each row is quantized by itself
+        for each in (layer, changed):
+            each["gate_up"] = hotgemm.quantize(each["gate_up"], stored)
+    elif stored in VIEWS:
+        changed["gate_up"] = VIEWS[stored](changed["gate_up"])
+    y = hotgemm.experts(**layer | changed, interleaved=True)
+    assert error(y, exact(**layer)) < (0.05 if stored == "fp8" else CLOSE)
+
+
+def test_interleaved_needs_a_gate(device):
+    with pytest.raises(ValueError, match="interleaved needs a gated activation"):
+        hotgemm.experts(**operands((2,), device=device, gated=False), activation="relu2", interleaved=True)
+
+
 @pytest.mark.parametrize("stream_dtype", [torch.float16, torch.float32])
 def test_the_residual_may_be_out(stream_dtype, device):
     layer = operands((4,), device=device)

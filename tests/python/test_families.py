@@ -83,8 +83,6 @@ def test_a_family_is_fused_and_keeps_its_logits(family, quantize, hopper):
         found = logits(model)
 
     layers = LAYERS[family]
-    if family == "gpt_oss" and quantize is None:  # its gate and up are interleaved
-        layers = ["n r n route G G"] * 2
     if family == "gemma4_text":  # it projects an input for each layer
         layers = ["-", *layers]
     assert " ".join(words) == " ".join([*layers, "-" if family == "olmo" else "n"])

@@ -60,7 +60,7 @@ class Experts(writes.Promising, classes.Derived):
         gate_up, down, gate_up_bias, down_bias = self.operands()
         if weights.dtype is not x.dtype:
             weights = weights.float()
-        if self.is_concatenated and (function := activation(self)) is not None:
+        if (function := activation(self)) is not None:
             return experts(
                 x,
                 gate_up,
@@ -73,6 +73,7 @@ class Experts(writes.Promising, classes.Derived):
                 rms_norm=rms_norm,
                 residual=residual,
                 constant_weight=constant_weight,
+                interleaved=self.has_gate and not self.is_concatenated,
             )
         # The module's own activation needs the first product's result, so the slots are sorted by expert here.
         rows = x if rms_norm is None else _normed(x, *rms_norm)
@@ -91,7 +92,7 @@ class Experts(writes.Promising, classes.Derived):
         """Why `multiply` runs PyTorch's operators between its two products."""
         if activation(self) is None:
             return "hotgemm does not know their activation, which stays transformers' own"
-        return None if self.is_concatenated else "gate and up are interleaved, so PyTorch runs the activation"
+        return None
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         super().__setstate__(values)

@@ -73,7 +73,7 @@ class ExpertsProblem(ctypes.Structure):
         ("norm_epsilon", ctypes.c_float),
         ("activation", ctypes.c_int32),
         ("clamp", Clamp),
-        ("reserved", ctypes.c_int32),
+        ("interleaved", ctypes.c_int32),
     )
 
 

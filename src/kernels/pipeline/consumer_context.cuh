@@ -17,12 +17,12 @@ struct ConsumerContext {
   }
   [[nodiscard]] HOTGEMM_DEVICE int lane_row() const { return warp_row() + lane_index() / 4; }  // the upper of its two
 
-  // A stage holds the entries of a weight in groups as [half of the weight, if gated][entry of the step][row].
+  // A stage holds the entries of a weight in groups as [half of the weight, if halved][entry of the step][row].
   [[nodiscard]] HOTGEMM_DEVICE int row_entry_offset(int of_row) const {
     return rows.half_of(of_row) * mainloop.operands[kScaleOperand].box_bytes + 4 * rows.in_half(of_row);
   }
   [[nodiscard]] HOTGEMM_DEVICE int step_entry_offset(int entry) const {
-    return entry * tile_rows * (rows.gated ? 2 : 4);
+    return entry * tile_rows * (rows.halved ? 2 : 4);
   }
 
   // These two serve a weight with block scales. They are fetched a step ahead, so `step` may lie beyond the last.

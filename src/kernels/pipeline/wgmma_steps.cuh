@@ -38,7 +38,7 @@ struct PlainSteps {
   template <Major kWeight, Major kX, int kWidth>
   HOTGEMM_DEVICE void multiply(Majors<kWeight, kX, kWidth> /*variant*/, SharedAddress stage, int /*next_step*/) {
     // Of a transposed weight under a gate, each box brings 64 gates and then their partners.
-    const bool in_pairs = kWeight == Major::kMn && kMRepeat == 2 && context.rows.gated;
+    const bool in_pairs = kWeight == Major::kMn && kMRepeat == 2 && context.rows.halved;
     ptx::wgmma_fence();
 #pragma unroll
     for (int m = 0; m < kMRepeat; ++m) {
