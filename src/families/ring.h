@@ -14,14 +14,15 @@ inline const char* complete_ring(Plan& plan, const Shape& shape) {
   return nullptr;
 }
 
-// With the weight as wgmma's A, 16-bit operands may be MN-major.
+// With the weight as wgmma's A, 16-bit operands may be MN-major, and so may a TF32 weight.
 inline bool wgmma_transposes(const Choice& choice, const Shape& shape, Layout layout, bool is_weight) {
-  if (layout != Layout::kMnMajor || !shape.format->is_16_bit()) return false;
+  if (layout != Layout::kMnMajor) return false;
+  if (!shape.format->is_16_bit()) return shape.format->x == XType::kTf32 && is_weight && !shape.halved();
   const KernelInfo& kernel = choice.info();
   if (!is_weight) return kernel.tokens % 64 == 0;
   // Rows cannot be interleaved one by one there, so only the TMA epilogue finds a gate's partner.
   return !shape.halved() || (kernel.family == Family::kWide && shape.output == Output::kGated &&
-                          tma_epilogue_takes(shape.output, *shape.format, kernel.rows, kernel.tokens));
+                             tma_epilogue_takes(shape.output, *shape.format, kernel.rows, kernel.tokens));
 }
 
 }  // namespace hotgemm

@@ -73,14 +73,14 @@ Source operand_source(const Call& call, const Operand& operand, bool is_weight) 
   tma.last_tile = (rows - 1) / tile_rows * tile_rows;
   const Dimension batch{tma.batched ? shape.weights() : 1, operand.batch_stride};
 
-  if (!operand.regular) {                  // MN-major
-    const int parts = tma.halved ? 2 : 1;  // a box has 64 rows from each
-    const Dimension across{rows / parts, 0, 64}, halves{parts, across.size * element_bytes, parts};
-    source.tensor = tensor(type, operand.data, {across, {shape.k, operand.column_stride, 64}, halves, batch},
+  if (!operand.regular) {  // MN-major: a box has a square from each half
+    const int parts = tma.halved ? 2 : 1, side = step.step_k;
+    const Dimension across{rows / parts, 0, side}, halves{parts, across.size * element_bytes, parts};
+    source.tensor = tensor(type, operand.data, {across, {shape.k, operand.column_stride, side}, halves, batch},
                            CU_TENSOR_MAP_SWIZZLE_128B);
-    tma.boxes = tile_rows / 64 / parts;
-    tma.box_bytes = parts * 64 * 128;
-    tma.box_distance = tma.middle_step = 64;
+    tma.boxes = tile_rows / side / parts;
+    tma.box_bytes = parts * side * 128;
+    tma.box_distance = tma.middle_step = side;
     tma.landing_bytes = tma.boxes * tma.box_bytes;
     return source;
   }

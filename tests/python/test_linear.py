@@ -140,3 +140,11 @@ def test_inference_mode_and_parameters_take_the_bare_operator(kernels):
             hotgemm.linear(x, weight, out=out)
         assert_same(out, reference(x, weight))
     assert called.names == ["hotgemm::linear_out"]
+
+
+@pytest.mark.parametrize("m", [4, 300])
+def test_a_transposed_tf32_weight_is_read_where_it_lies(m, kernels, precision):
+    precision("high")
+    x, weight = (torch.randint(-9, 10, shape, device=kernels).float() for shape in ((m, 136), (136, 200)))
+    assert hotgemm.explain(x, weight.T, card="H100")["scratch_bytes"] == 0
+    assert torch.equal(hotgemm.linear(x, weight.T).double(), x.double() @ weight.double())

@@ -58,6 +58,7 @@ uint32_t add_pair_saturated(uint32_t a, uint32_t b) {
 }
 
 uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t bits) { return (value & mask) | bits; }
+uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t other) { return (chosen & mask) | (other & ~mask); }
 
 uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;

@@ -61,6 +61,9 @@ HOTGEMM_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); 
     } else if constexpr (std::is_same_v<T, bf16>) {                                                                  \
       HOTGEMM_WGMMA(flag, "m64n" #n "k16.f32.bf16.bf16 " d_ ",{" a0 "," a1 "," a2 "," a3 "}," b_ ",p,1,1,0",         \
                     SUMS("+f"), HOTGEMM_FROM_REGISTERS);                                                             \
+    } else if constexpr (std::is_same_v<T, tf32>) {                                                                  \
+      HOTGEMM_WGMMA(flag, "m64n" #n "k8.f32.tf32.tf32 " d_ ",{" a0 "," a1 "," a2 "," a3 "}," b_ ",p,1,1",            \
+                    SUMS("+f"), HOTGEMM_FROM_REGISTERS);                                                             \
     } else {                                                                                                         \
       static_assert(std::is_same_v<T, int8_t>);                                                                      \
       HOTGEMM_WGMMA(flag, "m64n" #n "k32.s32.s8.s8 " d_ ",{" a0 "," a1 "," a2 "," a3 "}," b_ ",p", SUMS("+r"),       \

@@ -8,6 +8,20 @@
 
 namespace hotgemm {
 
+// A lane's part of a TF32 A fragment, out of boxes that each have 32 of K by 32 rows. Odd lanes read its two columns in
+// the other order, which keeps a warp's loads in different banks.
+HOTGEMM_DEVICE uint4 transposed_fragment(SharedAddress boxes, int row, int first_k) {
+  const Slab<> box{boxes + row / 32 * 32 * kSlabRowBytes + first_k * kSlabRowBytes};
+  const bool odd = lane_index() % 2 != 0;
+  const auto column = [&](bool second) {
+    const int k = lane_index() % 4 + (second ? 4 : 0);
+    return uint2{ptx::load_shared<uint32_t>(box.at(k, row % 32 * 4)),
+                 ptx::load_shared<uint32_t>(box.at(k, row % 32 * 4 + 32))};
+  };
+  const uint2 one = column(odd), other = column(!odd);
+  return odd ? uint4{other.x, other.y, one.x, one.y} : uint4{one.x, one.y, other.x, other.y};
+}
+
 template <class F, int kMRepeat, int kTokens>
 struct PlainSteps {
   static constexpr bool kUsesWgmma = true, kLeavesWgmmasRunning = true;
@@ -28,7 +42,7 @@ struct PlainSteps {
     }
     with_width<F, kTokens>(tokens, [&](auto width) HOTGEMM_INLINE {
       constexpr int kWidth = decltype(width)::value;
-      if constexpr (F::format().is_16_bit()) {
+      if constexpr (!F::format().is_quantized()) {
         if (across(kWeightOperand)) return f(Majors<Major::kMn, Major::kK, kWidth>{});
       }
       f(Majors<Major::kK, Major::kK, kWidth>{});
@@ -47,6 +61,22 @@ struct PlainSteps {
                                               stage + context.tile_rows * kSlabRowBytes, true);
     }
     ptx::wgmma_commit();
+  }
+
+  // wgmma transposes only 16-bit operands, so an MN-major TF32 weight passes through registers.
+  template <class T = MmaType<F>, std::enable_if_t<std::is_same_v<T, tf32>, int> = 0>
+  HOTGEMM_DEVICE void multiply(Majors<Major::kMn, Major::kK> /*variant*/, SharedAddress stage, int /*next_step*/) {
+    static_assert(kMRepeat == 1);
+    uint4 a[kMmasPerSlab];
+#pragma unroll
+    for (int i = 0; i < kMmasPerSlab; ++i) a[i] = transposed_fragment(stage, context.lane_row(), 8 * i);
+    const Descriptor<> b(stage + context.tile_rows * kSlabRowBytes);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kMmasPerSlab; ++i) ptx::wgmma<T>(sums[0].fragments, a[i], b[i], true);
+    ptx::wgmma_commit();
+    fence_stage_reads<F>();
+    ptx::wgmma_wait<0>();
   }
 
   const ConsumerContext context;

@@ -11,7 +11,8 @@ namespace hotgemm {
 // warpgroup's 128 threads.
 HOTGEMM_CONSTEXPR int swapped_max_warpgroups(const Format& format, int tokens, bool grouped) {
   const int factors = format.has_blocks() && tokens > 64 ? 16 : 0;
-  const int registers = (format.is_promoted() ? tokens : tokens / 2) + (format.is_dequantized() ? 64 : 32) + factors +
+  const int fragments = format.is_dequantized() ? 32 : (format.x == XType::kTf32 ? 16 : 0);
+  const int registers = (format.is_promoted() ? tokens : tokens / 2) + 32 + fragments + factors +
                         (grouped && format.is_promoted() ? 8 : 0);
   return lesser(greater(512 / round_up(registers, 8) - 1, 2), 4);
 }

@@ -64,6 +64,7 @@ namespace hotgemm::ptx {
 
 // arithmetic.cuh
 uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t bits);
+uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t other);
 uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector);
 float fast_exp2(float value);
 float fast_reciprocal(float value);
@@ -223,7 +224,7 @@ void wgmma(SumOf<T> (&d)[kFragments][4], uint64_t a, uint64_t b, bool accumulate
 }
 template <class T, int kFragments>
 void wgmma(SumOf<T> (&d)[kFragments][4], const uint4& a, uint64_t b, bool accumulate) {
-  static_assert(sizeof(T) == 2 || std::is_same_v<T, int8_t>);
+  static_assert(!std::is_same_v<T, e4m3>);
   twin::wgmma({twin::TypeOf<T>::value, 8 * kFragments, 0, b, false, false, accumulate}, d, &a);
 }
 
