@@ -50,6 +50,7 @@ Operand relayout(const Call& call, const Matrix& from, int rows, bool batched, c
 }
 
 void prepare(const Call& call, const Operands& operands) {
+  constexpr int kPrefetchedBytes = 4 << 20;
   const RawX& raw = operands.raw;
   const Scratch& scratch = call.plan.scratch;
   const PrepareParams params{raw,
@@ -59,6 +60,7 @@ void prepare(const Call& call, const Operands& operands) {
                              Divisor(call.shape.m),
                              call.shape.x_rows(),
                              static_cast<int>(scratch.x_scales.row_bytes / 4),
+                             static_cast<int>(ceil_div(kPrefetchedBytes, 2 * int64_t{call.shape.k} + 1)),
                              !call.shape.grouping || call.dispatch.routing.settled,
                              raw.order != nullptr ? call.dispatch.slot_experts : nullptr,
                              call.dispatch.source,

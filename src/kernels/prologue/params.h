@@ -24,6 +24,7 @@ struct PrepareParams {
   int64_t row_bytes;
   Divisor tokens;  // in one matrix of the batch
   int all_tokens, scale_pitch;
+  int tokens_ahead;  // how far a block prefetches
   bool early_trigger;
   // Where each expert has an order of its own, every slot is prepared for itself. Otherwise `experts` is null.
   const int* experts;  // of the sorted slots

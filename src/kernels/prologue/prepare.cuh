@@ -83,6 +83,17 @@ class TokenPreparer {
   Runs<T, kRuns> runs_ = {};
 };
 
+// The blocks that run at once have too few loads in flight to keep DRAM busy, so each asks L2 for a later block's
+// token.
+HOTGEMM_DEVICE void prefetch_token(const PrepareParams& p, int index) {
+  if (index >= p.all_tokens) return;
+  const auto [batch, token] = p.tokens.divide(index);
+#pragma unroll 1
+  for (int k = 64 * ptx::thread_index(); k < p.raw.k; k += 64 * ptx::block_threads()) {
+    ptx::prefetch_l2(address_of(p.raw.x, batch, token, 0) + int64_t{2} * k);
+  }
+}
+
 template <XQuantization kTo, class T>
 __global__ void __launch_bounds__(kPrepareMaxThreads, 2) prepare(const __grid_constant__ PrepareParams p) {
   if (p.early_trigger) ptx::let_next_grid_start();
@@ -91,6 +102,7 @@ __global__ void __launch_bounds__(kPrepareMaxThreads, 2) prepare(const __grid_co
   ptx::let_next_grid_start();
 #pragma unroll 1
   for (int index = ptx::block_index(); index < p.all_tokens; index += ptx::grid_blocks()) {
+    if constexpr (!std::is_void_v<T>) prefetch_token(p, index + p.tokens_ahead);
     TokenPreparer<kTo, T>(p, index).run();
     ptx::sync_block();
   }
