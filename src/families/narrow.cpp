@@ -18,7 +18,7 @@ class Narrow : public Swapped {
   }
 
   [[nodiscard]] bool may_fuse_prologue(const Choice& choice, const Shape& shape) const override {
-    return can_fuse_prologue(choice.info().tokens) && shape.m == 1 && shape.raw_x_regular && !shape.grouping;
+    return can_fuse_prologue(choice.info().tokens) && shape.x_rows() == 1 && shape.raw_x_regular;
   }
 
   [[nodiscard]] Pace pace(const Plan& plan, const Shape& /*shape*/) const override {

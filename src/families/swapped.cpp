@@ -17,6 +17,8 @@ int reduction_bytes(const Choice& choice) {
   return fragments * choice.row_groups() * choice.k_partitions * kPatchBytes;
 }
 
+constexpr int kMostFusedXBytes = 32 * 1024;
+
 int64_t fused_x_bytes(const Choice& choice, const Shape& shape) {
   if (choice.fused_prologue == 0) return 0;
   return int64_t{ceil_div(choice.steps(shape.k), choice.split)} * choice.step().x_bytes();
@@ -63,14 +65,17 @@ void Swapped::add_grouped_candidates(Search& search, Choice choice) const {
   if (invariant ? !keeps_invariance(choice.info()) : lone && choice.info().tokens > 8) return;
   choice.reduction_buffer = choice.read_once = 1;
   const int most_split = lone && !invariant ? 4 : 1,
-            most_partitions = shape.format->is_quantized() && !invariant ? 4 : 1;
+            most_partitions = shape.format->is_quantized() && !invariant ? 4 : 1,
+            fuses = may_fuse_prologue(choice, shape) && !invariant ? 1 : 0;
   for (choice.split = 1; choice.split <= most_split; choice.split *= 2) {
     for (const int rows : {64, 128, 192, 256, lone ? evenly_dealt_rows(search, choice) : 0}) {
       if (rows == 0 || rows > round_up(shape.n, kGroupRows)) continue;
       choice.rows = rows;
       if (choice.split > 1 && shape.m * search.row_tiles(choice) * choice.split > 3 * search.sms) continue;
       for (choice.k_partitions = 1; choice.k_partitions <= most_partitions; choice.k_partitions *= 2) {
-        add_grouped_rings(search, choice);
+        for (choice.fused_prologue = 0; choice.fused_prologue <= fuses; ++choice.fused_prologue) {
+          add_grouped_rings(search, choice);
+        }
       }
     }
   }
@@ -82,10 +87,12 @@ void Swapped::add_grouped_rings(Search& search, Choice choice) const {
   const int turns = choice.k_partitions, step_bytes = step_layout(choice, shape).bytes;
   const int tile_stages = std::max(round_up(ceil_div(choice.steps(shape.k), choice.split), turns), 2 * turns);
   const double lone_blocks = 1.0 * shape.m * search.row_tiles(choice) * choice.split;
+  const int64_t extras = kHeaderBytes + reduction_bytes(choice) + fused_x_bytes(choice, shape);
+  if (fused_x_bytes(choice, shape) > kMostFusedXBytes) return;
   int previous_stages = 0;
   for (int share = 1; share <= 4; ++share) {
     // Each block takes 1 KB beyond its own, and the small kernels around the product need a little.
-    const int room = (search.device.shared_bytes - 1024) / share - 1024 - kHeaderBytes - reduction_bytes(choice);
+    const int room = (search.device.shared_bytes - 1024) / share - 1024 - static_cast<int>(extras);
     const int stages = std::min(room / step_bytes, kMaxStages) / turns * turns;
     if (stages < 2 * turns) return;
     choice.epilogue_warpgroups = share == 1 ? epilogue_warpgroups_for(choice) : turns;
@@ -131,7 +138,7 @@ void Swapped::add_k_partitions(Search& search, Choice choice) const {
 // A ring that takes a half or a third of an SM leaves room for other blocks, or for the next kernel's.
 void Swapped::add_rings(Search& search, Choice choice) const {
   const Shape& shape = search.shape;
-  if (fused_x_bytes(choice, shape) > 32 * 1024) return;
+  if (fused_x_bytes(choice, shape) > kMostFusedXBytes) return;
   const int step_bytes = step_layout(choice, shape).bytes, turns = choice.k_partitions;
   const int needed = std::clamp(round_up(ceil_div(choice.steps(shape.k), choice.split), turns), 2 * turns, kMaxStages);
   choice.reduction_buffer = reduction_bytes(choice) <= 16 * 1024 ? 1 : 0;

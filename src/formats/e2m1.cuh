@@ -64,7 +64,10 @@ class E2m1Dequantizer : public DequantizerDefaults {
     constexpr int kTarget = std::is_same_v<T, f16> ? 9 : 6;
     constexpr uint32_t kMagnitudes = (7 << kTarget) * kBothHalves;
     const int up = kTarget - magnitude_bit(place), sign_up = 15 - sign_bit(place);
-    if (up == sign_up) return word << up & (kMagnitudes | kSigns);
+    if (place < 2) {  // one shift and one selection bring both codes' magnitudes as near their signs as T has them
+      const uint32_t both = up == sign_up ? word : ptx::select_bits(0x9000 * kBothHalves, word, word << (up - sign_up));
+      return both << sign_up & (kMagnitudes | kSigns);
+    }
     return ptx::mask_or(up >= 0 ? word << up : word >> -up, kMagnitudes, word << sign_up & kSigns);
   }
 

@@ -15,10 +15,10 @@ enum class Layout : uint8_t { kKMajor, kMnMajor, kIrregular };
 
 // What makes a product a grouped one. Its m counts the slots of all experts.
 struct Grouping {
-  int experts = 0;       // none for an ordinary product
-  int x_rows = 0;        // which slots may share
-  bool sorted = true;    // or else the slots are a lone token's, and each is a tile
-  bool gathers = false;  // or else each slot has the row of x of its own index
+  int experts = 0;           // none for an ordinary product
+  int x_rows = 0;            // which slots may share
+  bool sorted = true;        // or else the slots are a lone token's, and each is a tile
+  bool gathers = false;      // or else each slot has the row of x of its own index
   bool interleaved = false;  // gate and up rows alternate in the weight
 
   explicit operator bool() const { return experts != 0; }

@@ -97,6 +97,14 @@ def test_gate_and_up_may_be_interleaved(stored, m, device):
     assert error(y, exact(**layer)) < (0.05 if stored == "fp8" else CLOSE)
 
 
+@pytest.mark.parametrize("name", ["int4", "mxfp4"])
+def test_a_lone_token_is_normed_inside_the_first_product(name, device):
+    layer = operands((1,), device=device, hidden=512, intermediate=64)
+    layer |= extras(layer) | quantized(layer, name)
+    assert "fused_prologue=1" in hotgemm.explain_experts(**layer, card="H100")["gate_up"]["plan"]
+    assert error(hotgemm.experts(**layer), exact(**layer)) < CLOSE
+
+
 def test_interleaved_needs_a_gate(device):
     with pytest.raises(ValueError, match="interleaved needs a gated activation"):
         hotgemm.experts(**operands((2,), device=device, gated=False), activation="relu2", interleaved=True)

@@ -12,6 +12,13 @@ HOTGEMM_DEVICE uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t bits) {
   return result;
 }
 
+// The bits of `chosen` where the mask is set, and of `other` elsewhere.
+HOTGEMM_DEVICE uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t other) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(chosen), "r"(other));
+  return result;
+}
+
 // Byte i of the result is the byte of high:low that nibble i of `selector`, from 0 to 7, names.
 HOTGEMM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return __byte_perm(low, high, selector);

@@ -39,10 +39,10 @@ class NarrowSteps {
   template <int kMmasPerEntry>
   HOTGEMM_DEVICE void multiply(std::integral_constant<int, kMmasPerEntry> /*variant*/, SharedAddress stage,
                                int next_step) {
-    const bool fused = can_fuse_prologue(kTokens) && !kIsStacked<F> && context_.mainloop.fused_prologue;
+    const bool fused = can_fuse_prologue(kTokens) && context_.mainloop.fused_prologue;
     const SharedAddress x = fused ? ptx::shared_base() + (next_step - fused_x_origin) * kNarrowTokenBytes : stage;
     // Both halves at once hide an mma's latency, where there are registers for that.
-#pragma unroll(kMmasPerEntry == kMmasPerStep && kFragments == 1 ? 2 : 1)
+#pragma unroll(kMmasPerEntry > 2 && kFragments <= (Dequantizer::kLeavesScale ? 1 : 2) ? 2 : 1)
     for (int half = 0; half < 2; ++half) multiply_half<kMmasPerEntry>(stage, x + half * kNarrowTokenBytes / 2, half);
   }
 

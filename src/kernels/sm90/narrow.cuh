@@ -68,7 +68,7 @@ template <class F, int kTokens>
 __global__ void __launch_bounds__(narrow_bound(kTokens, kIsStacked<F>, HOTGEMM_FROM_SM100(1 +) 0), 1)
     narrow(const __grid_constant__ SwappedParams p) {
   constexpr Geometry kStep = narrow_step(F::format());
-  constexpr bool kCanFuse = can_fuse_prologue(kTokens) && !kIsStacked<F>;
+  constexpr bool kCanFuse = can_fuse_prologue(kTokens);
   const SwappedBlock<F, kTokens, kSplitK> block(p);
   const auto& scheduler = block.scheduler;
   const int producer = block.producer();
@@ -82,10 +82,12 @@ __global__ void __launch_bounds__(narrow_bound(kTokens, kIsStacked<F>, HOTGEMM_F
   if (producer >= 0) {
     if (producer != kXOperand) {
       if (ptx::elect_one()) produce_weight<F, kStep.weight_slabs>(producer, p, block.ring, scheduler);
-    } else if constexpr (kIsStacked<F>) {
-      GatheringProducer<F, NarrowX, kTokens>(p).run(block.ring, scheduler);
     } else if (!fused) {
-      copy_narrow_x<kTokens>(p, block.ring, scheduler.first(), scheduler.steps());
+      if constexpr (kIsStacked<F>) {
+        GatheringProducer<F, NarrowX, kTokens>(p).run(block.ring, scheduler);
+      } else {
+        copy_narrow_x<kTokens>(p, block.ring, scheduler.first(), scheduler.steps());
+      }
     }
     return block.end_producer();
   }
