@@ -33,33 +33,36 @@ __device__ __noinline__ void gather(SharedAddress to, const uint8_t* from, int64
 template <class F, int kRows, int kSlabs, int kRowBytes, int kThreads, bool kSkipsSpareRows>
 class Copier {
  public:
-  // start_of(i) is where the tile's i-th row starts, of which `rows` exist.
+  // start_of(i) is where the tile's i-th row starts, of which `rows` exist. Steps from `end` on are not copied.
   template <class StartOf>
-  HOTGEMM_DEVICE Copier(const Operand& operand, int rows, StartOf start_of)
-      : operand_(operand), rows_left_(rows - row()) {
+  HOTGEMM_DEVICE Copier(const Operand& operand, int rows, int end, StartOf start_of)
+      : operand_(operand),
+        rows_left_(rows - row()),
+        end_(end),
+        whole_end_(operand.regular ? static_cast<int>(lesser<int64_t>(operand.row_bytes / kStepBytes, end)) : 0) {
 #pragma unroll
     for (int lap = 0; lap < kLaps; ++lap) from_[lap] = kept(start_of(lap * kLapRows + row()) + byte());
   }
 
-  // kRegular is the caller's promise that the operand is regular. A step that is not `wanted` reads nothing.
-  template <bool kRegular>
-  HOTGEMM_DEVICE void copy(SharedAddress to, int step, bool wanted) const {
+  // These copies mingle with multiplications, so they have no branch and no arithmetic on sizes.
+  HOTGEMM_DEVICE void copy_if_whole(SharedAddress to, int step) const {
+    const int64_t start = int64_t{step} * kStepBytes;
+    for_each_run(to, step < whole_end_, [&](SharedAddress place, const uint8_t* from, int offset) {
+      ptx::copy_async(place, from + start + offset, 16);
+    });
+  }
+
+  // For a ragged last step, and for every step of an operand that is not regular.
+  template <bool kGathers>
+  HOTGEMM_DEVICE void copy_unless_whole(SharedAddress to, int step) const {
     using Element = std::conditional_t<F::format().x == XType::kTf32, uint32_t, uint16_t>;
-    constexpr int kBytes = sizeof(Element), kStepBytes = kSlabs * kRowBytes;
-    const int64_t start = wanted ? int64_t{step} * kStepBytes : 0;
-    // A plain step's copies mingle with multiplications, so they have no branch. Any other's are quicker with one.
-    if constexpr (!kHasPlainSteps<F>) {
-      if (!wanted) return;
-      if (start + kStepBytes <= operand_.row_bytes) {
-        return for_each_run(to, [&](SharedAddress place, const uint8_t* from, int offset) {
-          ptx::copy_async(place, from + start + offset, 16);
-        });
-      }
-    }
-    const int left = wanted ? static_cast<int>(lesser<int64_t>(operand_.row_bytes - start, kStepBytes)) - byte() : 0;
-    for_each_run(to, [&](SharedAddress place, const uint8_t* from, int offset) {
+    constexpr int kBytes = sizeof(Element);
+    if (step < whole_end_ || step >= end_) return;
+    const int64_t start = int64_t{step} * kStepBytes;
+    const int left = static_cast<int>(lesser<int64_t>(operand_.row_bytes - start, kStepBytes)) - byte();
+    for_each_run(to, true, [&](SharedAddress place, const uint8_t* from, int offset) {
       const int bytes = lesser(greater(left - offset, 0), 16);
-      if (kRegular || operand_.regular) {
+      if (!kGathers || operand_.regular) {
         ptx::copy_async(place, from + start + offset, bytes);
       } else {
         const int64_t stride = operand_.column_stride;
@@ -69,6 +72,7 @@ class Copier {
   }
 
  private:
+  static constexpr int kStepBytes = kSlabs * kRowBytes;
   static constexpr int kLapRows = kThreads * 16 / kRowBytes;
   static constexpr int kLaps = kRows / kLapRows;
 
@@ -76,18 +80,18 @@ class Copier {
   static HOTGEMM_DEVICE int byte() { return ptx::thread_index() * 16 % kRowBytes; }
 
   template <class Function>
-  HOTGEMM_DEVICE void for_each_run(SharedAddress to, Function f) const {
+  HOTGEMM_DEVICE void for_each_run(SharedAddress to, bool wanted, Function f) const {
 #pragma unroll
     for (int i = 0; i < kSlabs * kLaps; ++i) {
       const int slab = i / kLaps, lap = i % kLaps;
-      if (kSkipsSpareRows && lap * kLapRows >= rows_left_) continue;
+      if (!wanted || (kSkipsSpareRows && lap * kLapRows >= rows_left_)) continue;
       f(Slab<kRowBytes>{to + slab * kRows * kRowBytes}.at(row() + lap * kLapRows, byte()), from_[lap],
         slab * kRowBytes);
     }
   }
 
   const Operand& operand_;
-  const int rows_left_;
+  const int rows_left_, end_, whole_end_;
   const uint8_t* from_[kLaps];
 };
 
@@ -186,49 +190,51 @@ __global__ void __launch_bounds__(portable_shape(F::format(), kRows, kTokens).th
                     steps{whole.begin * kShape.parts, whole.end * kShape.parts};
 
     const Copier<F, kRows, kStep.weight_slabs, kWeightRowBytes, kPartitionThreads, false> weight(
-        p.weight, p.epilogue.rows.count - tile.row,
+        p.weight, p.epilogue.rows.count - tile.row, steps.end,
         [&](int i) { return p.weight.row(tile.batch, p.epilogue.rows.in_weight(tile.row + i)); });
     // Otherwise every block would ask L2 for the last token again and again.
     const Copier<F, kTokens, kStep.x_slabs, kRowBytes, kPartitionThreads, /*kSkipsSpareRows=*/true> x(
-        p.x, tile.token_end - tile.token, [&](int i) {
+        p.x, tile.token_end - tile.token, steps.end, [&](int i) {
           return p.x.row(tile.batch, row_of_x<F>(p.epilogue.source, lesser(tile.token + i, tile.token_end - 1)));
         });
     const ScaleCopier<F, kRows, kTokens, kPartitionThreads> scales(p, tile);
 
-    const auto multiply_all = [&](auto regular) {
-      const auto fill = [&](SharedAddress slot, int step) {
-        weight.template copy<regular.value>(slot, step, step < steps.end);
-        x.template copy<regular.value>(slot + kShape.x_offset, step, step < steps.end);
-        scales.copy(slot + kShape.scales_offset, lesser(step, steps.end - 1));
-        ptx::copy_commit();
-      };
-      // A partition of K is one warp, and has slots of its own.
-      const auto sync_partition = [] { kShape.k_partitions > 1 ? ptx::sync_warp() : ptx::sync_block(); };
-
-      ptx::sync_block();  // the last tile's results have left
-#pragma unroll 1
-      for (int i = 0; i < kStages; ++i)
-        fill(first_slot + i * kSlotStride, steps.begin + k_partition + i * kShape.k_partitions);
-      ptx::copy_wait<kStages - 1>();
-      sync_partition();
-      SharedAddress slot = first_slot;
-      mainloop.start(slabs_in(slot));
-#pragma unroll 1
-      for (int step = steps.begin + k_partition; step < steps.end; step += kShape.k_partitions) {
-        const SharedAddress next = slot == first_slot + (kStages - 1) * kSlotStride ? first_slot : slot + kSlotStride;
-        const auto await_next = [&] {
-          ptx::copy_wait<kStages - 2>();
-          sync_partition();
-        };
-        mainloop.multiply(slabs_in(slot), slabs_in(next), await_next,
-                          [&] { fill(slot, step + kStages * kShape.k_partitions); });
-        slot = next;
-      }
+    const auto start_filling = [&](SharedAddress slot, int step) {
+      weight.copy_if_whole(slot, step);
+      x.copy_if_whole(slot + kShape.x_offset, step);
+      scales.copy(slot + kShape.scales_offset, lesser(step, steps.end - 1));
     };
-    if (kShape.gathers && !(p.weight.regular && p.x.regular)) {
-      multiply_all(std::bool_constant<!kShape.gathers>{});
-    } else {
-      multiply_all(std::true_type{});
+    const auto finish_filling = [&](SharedAddress slot, int step) {
+      // A quantized weight is padded to whole steps.
+      if (!F::format().is_quantized()) weight.template copy_unless_whole<kShape.gathers>(slot, step);
+      x.template copy_unless_whole<kShape.gathers>(slot + kShape.x_offset, step);
+      ptx::copy_commit();
+    };
+    // A partition of K is one warp, and has slots of its own.
+    const auto sync_partition = [] { kShape.k_partitions > 1 ? ptx::sync_warp() : ptx::sync_block(); };
+
+    ptx::sync_block();  // the last tile's results have left
+#pragma unroll 1
+    for (int i = 0; i < kStages; ++i) {
+      const int step = steps.begin + k_partition + i * kShape.k_partitions;
+      start_filling(first_slot + i * kSlotStride, step);
+      finish_filling(first_slot + i * kSlotStride, step);
+    }
+    ptx::copy_wait<kStages - 1>();
+    sync_partition();
+    SharedAddress slot = first_slot;
+    mainloop.start(slabs_in(slot));
+#pragma unroll 1
+    for (int step = steps.begin + k_partition; step < steps.end; step += kShape.k_partitions) {
+      const SharedAddress next = slot == first_slot + (kStages - 1) * kSlotStride ? first_slot : slot + kSlotStride;
+      const int ahead = step + kStages * kShape.k_partitions;
+      const auto await_next = [&] {
+        ptx::copy_wait<kStages - 2>();
+        sync_partition();
+      };
+      mainloop.multiply(slabs_in(slot), slabs_in(next), await_next, [&] { start_filling(slot, ahead); });
+      finish_filling(slot, ahead);
+      slot = next;
     }
     ptx::copy_wait<0>();
 

@@ -36,8 +36,8 @@ HOTGEMM_CONSTEXPR PortableShape portable_shape(const Format& format, int rows, i
     return PortableShape{along_rows, along_tokens, along_k, parts, x_offset, scales_offset, step_bytes, gathers};
   };
   if (rows < kGroupRows) return with_warps(1, 1, 4);
-  if (tokens == 32) return with_warps(8, 1, 1);
   // Every warp along the tokens dequantizes the weight anew, so there are few of them.
+  if (format.is_dequantized() && tokens <= 64) return with_warps(8, 1, 1);
   if (rows > tokens || format.is_dequantized()) return with_warps(4, 2, 1);
   return with_warps(2, 4, 1);
 }
