@@ -59,10 +59,13 @@ Device describe(int index) {
 
 // The calling thread's context. Only a thread that has none gets its device's primary context.
 unsigned long long context_id(int device_index) {
+  static const auto get_current = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
   static const auto get_id = driver_function<PFN_cuCtxGetId_v12000>("cuCtxGetId");
+  // Asking for the id of no context is an error, which compute-sanitizer would report.
+  CUcontext context = nullptr;
+  if (get_current == nullptr || get_current(&context) != CUDA_SUCCESS || context == nullptr)
+    check(cudaSetDevice(device_index), "selecting the device");
   unsigned long long id = 0;
-  if (get_id != nullptr && get_id(nullptr, &id) == CUDA_SUCCESS) return id;
-  check(cudaSetDevice(device_index), "selecting the device");
   if (get_id == nullptr || get_id(nullptr, &id) != CUDA_SUCCESS)
     check(cudaErrorDeviceUninitialized, "finding a context");
   return id;
