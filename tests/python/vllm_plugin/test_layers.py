@@ -107,6 +107,16 @@ def test_the_graph_pass_in_vllms_own_compiler(load, family, tmp_path, monkeypatc
     assert counters["hotgemm"]["folded_norms"] == 4
 
 
+@pytest.mark.parametrize("name", ["fp8_block", "fp8_static"])
+def test_a_quantized_router_joins_the_chain(load, name):
+    worker = load("qwen3_moe", name, {"quantized_routers": True})
+    assert worker.log == [f"{ALL_TAKEN}, in 9 of 9 layers."]
+    body, graphs = worker.compiled(worker.model.forward)
+    assert_right(worker.log_probabilities(body), worker.exact, name)
+    calls = Counter(str(node.target) for node in graphs[0].nodes)
+    assert (calls["hotgemm_vllm.route.default"], calls["hotgemm.quantized_linear.default"]) == (2, 6)
+
+
 def test_a_router_with_a_bias_and_no_groups(load):
     worker = load("exaone_moe", "bf16", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False})
     assert type(worker.model.model.layers[0].mlp.experts.router).__name__ == "FusedTopKBiasRouter"

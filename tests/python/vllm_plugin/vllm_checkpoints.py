@@ -170,7 +170,7 @@ FORMATS = {  # the settings, and a function from N and K to a layer's tensors an
     "fp8_static": ({"quant_method": "fp8", "activation_scheme": "static"}, _FP8_TENSOR),
     "fp8_block": (
         {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-        _eight_bit(_E4M3, "weight_scale_inv", lambda n, k: (n // 128, k // 128)),
+        _eight_bit(_E4M3, "weight_scale_inv", lambda n, k: (-(-n // 128), k // 128)),
     ),
     "nvfp4": (
         _compressed("nvfp4-pack-quantized", _fp4_weights(16, "tensor_group")),
@@ -182,13 +182,13 @@ FORMATS = {  # the settings, and a function from N and K to a layer's tensors an
 }
 
 
-def write(folder, family, name, seed=0, **changes):
+def write(folder, family, name, seed=0, quantized_routers=False, **changes):
     """Returns the model that the checkpoint stands for, in transformers and in fp32."""
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
     settings, matrix = FORMATS[name]
-    stored = {}
+    stored, endings = {}, ("_proj.weight", *[".gate.weight"] * quantized_routers)
     for key, tensor in model.state_dict().items():
         if tensor.dim() == 1 or key.endswith("bias"):
             tensor.add_(torch.rand_like(tensor) - 0.5)
@@ -202,14 +202,12 @@ def write(folder, family, name, seed=0, **changes):
             stored |= _gpt_oss(key, tensor, is_quantized=matrix is not None)
         elif not (key == "lm_head.weight" and config.tie_word_embeddings):
             for layer_key, view in _matrices(key, tensor).items():
-                is_quantized = layer_key.endswith("_proj.weight") or (
-                    "lm_head" in key and (settings or {}).get("lm_head")
-                )
+                is_quantized = layer_key.endswith(endings) or ("lm_head" in key and (settings or {}).get("lm_head"))
                 stored |= _stored(layer_key, view, matrix if is_quantized else None)
 
     if family == "gpt_oss" and settings:
         settings = {"quant_method": "mxfp4"}
-    elif settings and settings["quant_method"] == "fp8":
+    elif settings and settings["quant_method"] == "fp8" and not quantized_routers:
         settings = settings | {"ignored_layers": [key.removesuffix(".weight") for key in stored if ".gate." in key]}
     folder.mkdir(exist_ok=True)
     described = json.loads(config.to_json_string()) | {"architectures": [type(model).__name__], "dtype": "bfloat16"}

@@ -7,13 +7,17 @@ from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers import linear, vocab_parallel_embedding
+from vllm.model_executor.layers.fused_moe.router import gate_linear
 
+from ..._linear import Weight
 from ..._ops import binding
 from ..._quantized.weight import QuantizedWeight
 from . import layouts, methods
 from .layouts import Layout, NotTakenError, Shape
 
 _UNQUANTIZED = (linear.UnquantizedLinearMethod, vocab_parallel_embedding.UnquantizedEmbeddingMethod)
+# Their layers reach a quantized weight only through its method.
+_PLAIN_MODULES = (linear.__name__, vocab_parallel_embedding.__name__, gate_linear.__name__)
 # Latent attention takes the first apart after loading, and the second is merged with another layer.
 _READ_BY_VLLM = ("kv_b_proj", "indexer")
 
@@ -44,6 +48,15 @@ class _Quantized(methods.Mixin):
 
 def is_unquantized(layer: Any) -> bool:
     return type(layer.quant_method) in _UNQUANTIZED or isinstance(layer.quant_method, _Dense)
+
+
+def is_repacked(layer: Any) -> bool:
+    return isinstance(layer.quant_method, _Quantized)
+
+
+def weight_of(layer: Any) -> Weight:
+    weight: Weight = layer.quant_method.weight if is_repacked(layer) else layer.weight
+    return weight
 
 
 def shape_of(layer: Any) -> Shape:
@@ -78,7 +91,7 @@ def _layout(name: str, layer: Any) -> Layout:
     layout = layouts.of(layer, [shape_of(layer)])
     methods.check_placement(getattr(layer, layout.parts[0]), layer.params_dtype)
     methods.check_parts(dict(layer.named_parameters()), layout.parts)
-    has_own_code = type(layer).__module__ not in (linear.__name__, vocab_parallel_embedding.__name__)
+    has_own_code = type(layer).__module__ not in _PLAIN_MODULES
     if has_own_code or set(name.split(".")) & {*_READ_BY_VLLM} or getattr(layer, "_retain_weight_for_gather", False):
         raise NotTakenError("the model reads the quantized weight itself")
     return layout

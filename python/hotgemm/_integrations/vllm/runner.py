@@ -73,11 +73,10 @@ def _is_ours(layer: Any) -> bool:
 
 
 def _is_plain_gate(gate: Any, dtype: torch.dtype) -> bool:
+    is_dense = linear.is_unquantized(gate) and devices.is_faster_for(gate.weight) and gate.weight.dtype is dtype
     return (
         type(gate).__name__ in ("GateLinear", "ReplicatedLinear")
-        and linear.is_unquantized(gate)
-        and devices.is_faster_for(gate.weight)
-        and gate.weight.dtype is dtype
+        and (is_dense or linear.is_repacked(gate))
         and getattr(gate, "out_dtype", None) in (None, dtype, torch.float32)
         and not gate.skip_bias_add
     )
@@ -107,7 +106,7 @@ def _forward(
     flags = layer.quant_method.flags
     if gate is not None:
         result = _options.FLOAT_RESULT if getattr(gate, "out_dtype", None) is torch.float32 else 0
-        logits = binding.linear(None, x, gate.weight, flags | result, (gate.bias,))
+        logits = binding.linear(None, x, linear.weight_of(gate), flags | result, (gate.bias,))
     score, groups, kept, scale = rule
     bias = getattr(router, "e_score_correction_bias", None)
     ids, weights = route(logits, router.top_k, flags, score, router.renormalize, bias, groups, kept, scale)
