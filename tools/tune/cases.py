@@ -27,6 +27,8 @@ LAYERS = {
     "Llama 3.1 70B": [(10240, 8192), (8192, 8192), (8192, 28672)],
     "SmolLM2 135M": [(960, 576), (576, 1536), (49152, 576)],
 }
+TOKENS = [(1, 16), (17, 64), (65, 256), (65, 256), (257, 1200), (257, 1200), (1200, 16384)]
+DECODING_TOKENS = [(1, 1), (1, 1), (2, 8), (9, 16), (9, 16), (17, 64)]
 
 
 class Case(NamedTuple):
@@ -83,7 +85,7 @@ class Case(NamedTuple):
         return problem
 
 
-def sample(formats: list[str], seed: int) -> Iterator[Case]:
+def sample(formats: list[str], seed: int, decoding: bool = False) -> Iterator[Case]:
     """Real layers without end, and as many invented ones. M is drawn most often where plans differ most."""
     chance = random.Random(seed)
     layers = [layer for model in LAYERS.values() for layer in model]
@@ -94,7 +96,7 @@ def sample(formats: list[str], seed: int) -> Iterator[Case]:
     while True:
         invented = [(128 * size(2, 256), 128 * size(4, 128)) for _ in layers]
         for n, k in chance.sample(layers + invented, len(layers)):
-            m = size(*chance.choice([(1, 16), (17, 64), (65, 256), (65, 256), (257, 1200), (257, 1200), (1200, 16384)]))
+            m = size(*chance.choice(DECODING_TOKENS if decoding else TOKENS))
             name = chance.choice(formats)
             epilogue = chance.choice(["none"] * 12 + ["norm", "residual", "gelu", "swiglu"])
             layout = "nn" if name not in FORMATS and chance.random() < 0.04 else "nt"

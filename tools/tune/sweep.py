@@ -151,11 +151,12 @@ def main(
     best: Annotated[int, typer.Option(help="Time this many of the planner's favourites,")] = 30,
     others: Annotated[int, typer.Option(help="and this many more of other kinds,")] = 20,
     refine: Annotated[int, typer.Option(help="and then the neighbours of this many winners.")] = 0,
+    decoding: Annotated[bool, typer.Option(help="Sample up to 64 tokens.")] = False,
     seed: int = 0,
 ) -> None:
     deadline = time.monotonic() + seconds
     torch.set_grad_enabled(False)
-    for case in map(Case.parse, cases) if cases else sample(formats.split(","), seed):
+    for case in map(Case.parse, cases) if cases else sample(formats.split(","), seed, decoding):
         if time.monotonic() > deadline:
             break
         result = measure(case, best, others, refine)
