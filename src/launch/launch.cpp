@@ -33,7 +33,8 @@ EpilogueParams make_epilogue(const Call& call, const Operands& operands) {
                       reinterpret_cast<uintptr_t>(out.data) % (uintptr_t{2} * bytes_of(out.dtype)) == 0;
   const bool accumulates = problem.beta != 0;
   static_assert(kRepeatRows == 1 << 7);
-  const Rows rows{call.shape.n, call.shape.gated, call.shape.halved(), static_cast<uint8_t>(call.plan.output == Output::kGated ? 7 : 0)};
+  const Rows rows{call.shape.n, call.shape.gated, call.shape.halved(),
+                  static_cast<uint8_t>(call.plan.output == Output::kGated ? 7 : 0)};
   return {out,
           accumulates ? out : problem.residual,
           problem.bias,
