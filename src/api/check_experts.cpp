@@ -12,6 +12,9 @@ void check_count(const char* name, int64_t count, int64_t most) {
   require(count >= 1 && count <= most, name, " must be between 1 and ", most, ", but is ", count);
 }
 
+// A later version may give the field a meaning, which this one must not ignore in silence.
+void check_reserved(int32_t reserved) { require(reserved == 0, "reserved must be 0, but is ", reserved); }
+
 std::array<Argument, 10> arguments_of(const hotgemm_experts_problem& p) {
   const int64_t rows = p.intermediate * (is_gated(p.activation) ? 2 : 1);
   const std::array<int64_t, 3> tokens{1, p.tokens, p.hidden}, slots{1, p.tokens, p.top_k};
@@ -63,6 +66,7 @@ void check_description(const hotgemm_experts_problem& layer) {
 }
 
 void check_description(const hotgemm_grouped_problem& problem) {
+  check_reserved(problem.reserved);
   check_count("groups", problem.groups, HOTGEMM_MAX_EXPERTS);
   check_size("m", problem.m);
   check_size("n", problem.n, kMaxWidth);
@@ -76,6 +80,7 @@ void check_description(const hotgemm_grouped_problem& problem) {
 }
 
 void check_description(const hotgemm_route_problem& problem) {
+  check_reserved(problem.reserved);
   check_size("tokens", problem.tokens);
   check_count("experts", problem.experts, HOTGEMM_MAX_EXPERTS);
   check_count("top_k", problem.top_k, std::min<int64_t>(problem.experts, HOTGEMM_MAX_TOP_K));

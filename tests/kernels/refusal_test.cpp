@@ -89,6 +89,17 @@ TEST_F(Api, RefusesNullArguments) {
   EXPECT_EQ(hotgemm_list_plans(&product.problem, nullptr, nullptr, nullptr), HOTGEMM_INVALID_ARGUMENT);
 }
 
+TEST_F(Api, RefusesAReservedFieldThatIsSet) {
+  hotgemm_grouped_problem grouped = HOTGEMM_GROUPED_PROBLEM_INIT;
+  grouped.reserved = 1;
+  EXPECT_EQ(hotgemm_grouped(&grouped, nullptr, nullptr, 0, nullptr), HOTGEMM_INVALID_ARGUMENT);
+  EXPECT_THAT(hotgemm_last_error(), HasSubstr("reserved must be 0, but is 1"));
+  hotgemm_route_problem route = HOTGEMM_ROUTE_PROBLEM_INIT;
+  route.reserved = 2;
+  EXPECT_EQ(hotgemm_route(&route, nullptr, nullptr), HOTGEMM_INVALID_ARGUMENT);
+  EXPECT_THAT(hotgemm_last_error(), HasSubstr("reserved must be 0, but is 2"));
+}
+
 TEST_F(Api, RefusesScratchThatIsMissingShortOrMisaligned) {
   Product product({.m = 40, .n = 64, .k = 128, .x = {.step = 3}, .norm_gain = Vector{HOTGEMM_F16}});
   product.upload();
