@@ -15,7 +15,7 @@ from support import assert_same, error, reference, whole
 
 import hotgemm
 
-LLAMA = Path(__file__).parents[1] / "released" / "stored" / "llama"
+LLAMA = Path(__file__).parents[1] / "released" / "0.1.1" / "stored" / "llama"
 PLAN_KEYS = {
     *("kernel", "family", "tile", "split", "share", "blocks", "threads", "cluster", "stages", "shared_bytes"),
     *("packs", "scratch_bytes", "predicted_us", "card", "plan", "why"),

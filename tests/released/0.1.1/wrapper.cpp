@@ -5,7 +5,7 @@
 #include <hotgemm/hotgemm.hpp>
 #include <vector>
 
-#include "expect.h"
+#include "../expect.h"
 
 namespace {
 

@@ -1,7 +1,4 @@
-"""Writes the files of stored/ that hold kernels' bytes or merged layers, with the hotgemm that is installed.
-
-Version 0.1.1 wrote those in stored/, on the twin. A later release writes a folder of its own: `store.py FOLDER`.
-"""
+"""Wrote the files of stored/ that hold kernels' bytes or merged layers, with version 0.1.1 on the twin."""
 
 import copy
 import os

@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "expect.h"
+#include "../expect.h"
 
 namespace tile = hotgemm::tile;
 

@@ -2,68 +2,16 @@
 #include <hotgemm/hotgemm.h>
 #include <math.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
-#include "expect.h"
-
-#define EXPECT_OK(call) expect_at((call) == HOTGEMM_OK, #call, __FILE__, __LINE__)
-
-/* A copy of a struct that ends where an unreadable page begins, so that any access beyond its size is a crash. */
-#define GUARDED(value) guarded(&(value), sizeof(value))
+#include "../matrices.h"
 
 _Static_assert(HOTGEMM_OK == 0 && HOTGEMM_INVALID_ARGUMENT == 1, "statuses keep their numbers");
 _Static_assert(HOTGEMM_UNSUPPORTED_DEVICE == 2 && HOTGEMM_RUNTIME_ERROR == 3, "statuses keep their numbers");
 
-/* From hotgemm_twin.h, which is C++. */
-void hotgemm_twin_declare(const void* data, size_t bytes, int access);
-enum { kTwinConstant = 1, kTwinOutput = 2 };
-
 enum { kBatch = 2, kM = 3, kN = 8, kK = 64, kGroup = 32 };
 
-static void* guarded_memory(size_t bytes) {
-  const size_t page = sysconf(_SC_PAGESIZE), usable = (bytes + page - 1) / page * page;
-  char* start = mmap(NULL, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  EXPECT(start != MAP_FAILED && mprotect(start + usable, page, PROT_NONE) == 0);
-  return start + usable - bytes;
-}
-
-static void* guarded(const void* value, size_t bytes) { return memcpy(guarded_memory(bytes), value, bytes); }
-
-static void* device_memory(size_t bytes) { return guarded_memory((bytes + 255) / 256 * 256); }
-
-static int64_t offset(hotgemm_matrix matrix, int b, int i, int j) {
-  return b * matrix.batch_stride + i * matrix.row_stride + j * matrix.column_stride;
-}
-
-static float get(hotgemm_matrix matrix, int b, int i, int j) {
-  const int64_t at = offset(matrix, b, i, j);
-  if (matrix.dtype == HOTGEMM_F32) return ((float*)matrix.data)[at];
-  if (matrix.dtype == HOTGEMM_F16) return (float)((_Float16*)matrix.data)[at];
-  const uint32_t bits = (uint32_t)((uint16_t*)matrix.data)[at] << 16;
-  float value = 0;
-  memcpy(&value, &bits, sizeof(value));
-  return value;
-}
-
-static void set(hotgemm_matrix matrix, int64_t at, float value) {
-  uint32_t bits = 0;
-  memcpy(&bits, &value, sizeof(bits));
-  if (matrix.dtype == HOTGEMM_F32) ((float*)matrix.data)[at] = value;
-  if (matrix.dtype == HOTGEMM_F16) ((_Float16*)matrix.data)[at] = (_Float16)value;
-  if (matrix.dtype == HOTGEMM_BF16) ((uint16_t*)matrix.data)[at] = bits >> 16;
-}
-
-/* A batch of row-major matrices of -1, 0 and 1, which every dtype and every format holds. */
 static hotgemm_matrix random_matrix(hotgemm_dtype dtype, int rows, int columns) {
-  static uint32_t state = 1;
-  const int count = kBatch * rows * columns;
-  const hotgemm_matrix matrix = {device_memory(count * sizeof(float)), dtype, rows * columns, columns, 1};
-  for (int at = 0; at < count; ++at) {
-    state = state * 1664525 + 1013904223;
-    set(matrix, at, (float)((state >> 16) % 3) - 1);
-  }
-  return matrix;
+  return random_batch(dtype, kBatch, rows, columns);
 }
 
 static hotgemm_problem random_problem(hotgemm_dtype dtype) {
@@ -162,8 +110,6 @@ static const char* explain(hotgemm_problem problem, hotgemm_options options, con
   EXPECT_OK(hotgemm_explain(GUARDED(problem), GUARDED(options), card, &json));
   return json;
 }
-
-static int has(const char* text, const char* part) { return strstr(text, part) != NULL; }
 
 static const char* value_of(const char* json, const char* quoted_key) {
   EXPECT(has(json, quoted_key));
@@ -285,10 +231,7 @@ static void test_build_info(void) {
 }
 
 int main(void) {
-  /* The twin lets a kernel read a constant weight early only in memory that was declared so. */
-  hotgemm_twin_declare(NULL, SIZE_MAX, kTwinConstant);
-  hotgemm_twin_declare(NULL, SIZE_MAX, kTwinOutput);
-
+  declare_all_memory();
   test_scaled_batch(HOTGEMM_F16);
   test_scaled_batch(HOTGEMM_BF16);
   test_scaled_batch(HOTGEMM_F32);
