@@ -143,3 +143,12 @@ def test_the_variable_is_advised_only_if_it_gains_and_never_loses_much(unproven,
     assert "PASSED" in text
     assert text.splitlines()[-1].startswith(words + "HOTGEMM_UNPROVEN_KERNELS")
     assert "changes nothing" in report.advice(Progress({"direct_f16_16x8x1": {"fault": None}}))
+
+
+@pytest.mark.parametrize("step", ["timing fp16 64x4096x4096", "preparing bfloat16 for bfloat16"])
+def test_the_variable_is_not_advised_after_a_fault_that_may_be_its_kernels(step):
+    gain = {"us": {"pytorch": 10, "proven": 20, "unproven": 5}, "kernels": {"proven": "portable"}, "default": "pytorch"}
+    right, hung = {"tcgen05_f16_16": {"fault": None}, "timing fp16 1": gain}, {step: {"fault": "it hung"}}
+    assert report.advice(Progress(right)).startswith("Set ")
+    assert report.advice(Progress(right | hung)).startswith("Leave ")
+    assert report.advice(Progress(hung)).startswith("Leave ")

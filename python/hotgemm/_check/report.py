@@ -23,7 +23,9 @@ def advice(progress: Progress) -> str:
     unproven = [step for step in progress.results if family_of(step) in UNPROVEN_FAMILIES]
     if not all(map(progress.is_right, unproven)):
         return f"Leave {_VARIABLE} unset: its kernels fail on this card."
-    if progress.unfinished or "timing" in progress.abandoned:
+    # Timing runs the unproven kernels too, and a format that could not be prepared has had none of its kernels run.
+    failed = {family_of(step) for step, result in progress.results.items() if result.get("fault")}
+    if progress.unfinished or failed & {"preparing", "timing"}:
         return f"Leave {_VARIABLE} unset: the check did not finish."
     if not unproven:
         return f"{_VARIABLE} changes nothing on this card."
