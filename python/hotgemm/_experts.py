@@ -109,11 +109,7 @@ def _check(layer: Layer) -> None:
     checks.stack("gate_up", gate_up, x)
     checks.stack("down", down, x)
     count, rows, hidden = gate_up.shape
-    if x.shape[-1:] != (hidden,):
-        raise RuntimeError(
-            f"hotgemm: x must have shape [..., {hidden}] to match gate_up of shape {list(gate_up.shape)}, "
-            f"but has shape {list(x.shape)}"
-        )
+    checks.columns(x, gate_up, "gate_up")
     _activations.check_rows(activation, "gate_up", rows)
     checks.shape("down", down, (count, hidden, _activations.columns(activation, rows)))
 

@@ -120,12 +120,8 @@ def _rounding_of_x(weight: Weight) -> QuantizedX:
 
 
 def _dequantize(codes: Tensor, scales: Tensor, weight: Weight) -> Tensor:
+    checks.columns(codes, weight)
     k = weight.shape[-1]
-    if codes.shape[-1:] != (k,):
-        raise RuntimeError(
-            f"hotgemm: x must have shape [..., {k}] to match a weight of shape {list(weight.shape)}, "
-            f"but has shape {list(codes.shape)}"
-        )
     columns = _rounding_of_x(weight).columns or k
     shape = (*codes.shape[:-1], ceil_div(k, columns))
     checks.same_device("x_scales", scales, "x", codes)

@@ -164,6 +164,13 @@ def test_explain_plans_for_a_card_that_is_not_here(name, where):
     assert f"_{name.replace('_', '')}" in hotgemm.explain(x, weight, bias, card="H100")["kernel"]
 
 
+@pytest.mark.parametrize("bias_dtype", [torch.float16, torch.float32])
+def test_an_fp64_x_takes_the_layers_own_bias(device, bias_dtype):
+    x, weight, bias = operands(device, "int4")
+    x, bias = x.double(), bias.to(bias_dtype)
+    torch.testing.assert_close(hotgemm.linear(x, weight, bias), x @ weight.dequantize(torch.float64).T + bias)
+
+
 def test_explain_says_when_pytorch_computes():
     assert hotgemm.explain(*operands("cpu", "int4"))["kernel"] == "pytorch"
 

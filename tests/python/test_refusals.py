@@ -8,7 +8,7 @@ import hotgemm
 
 # Each case changes the arguments of a good call: x [4, 32], weight [16, 32] and out [4, 16], in fp16.
 WRONG_LINEAR = {
-    "K": (lambda x, weight, out: {"weight": weight[:, :24]}, r"(?=.*24)(?=.*32)"),
+    "K": (lambda x, weight, out: {"weight": weight[:, :24]}, r"x must have shape \[\.\.\., 24\].*\[4, 32\]"),
     "x is a list": (lambda x, weight, out: {"x": x.tolist()}, "x must be a tensor.*list"),
     "weight is None": (lambda x, weight, out: {"weight": None}, "weight must be a tensor.*None"),
     "weight's dtype": (lambda x, weight, out: {"weight": weight.float()}, "weight must be.*float16.*float32"),
@@ -23,14 +23,14 @@ WRONG_LINEAR = {
     "rms_norm without eps": (lambda x, weight, out: {"rms_norm": x[0]}, r"rms_norm must be \(gain, eps\).*Tensor"),
     "gain's shape": (lambda x, weight, out: {"rms_norm": (x[0, :9], 0.1)}, r"gain must have shape \[32\].*\[9\]"),
     "residual's shape": (lambda x, weight, out: {"residual": x}, r"residual must have shape \[4, 16\].*\[4, 32\]"),
-}
-WRONG_FOR_KERNELS = {
     "x is a scalar": (lambda x, weight, out: {"x": x[0, 0]}, r"x must have shape \[\.\.\., 32\].*\[\]"),
     "weight's rank": (
         lambda x, weight, out: {"weight": weight[None]},
         r"weight must have shape \[N, K\].*\[1, 16, 32\]",
     ),
-    "bias's dtype": (lambda x, weight, out: {"bias": out[0].double()}, "bias must be float16.*float32.*float64"),
+    "bias's dtype": (lambda x, weight, out: {"bias": out[0].double()}, "bias must be .*float16.*float32.*float64"),
+}
+WRONG_FOR_KERNELS = {
     "out overlaps x": (lambda x, weight, out: {"out": x[:, :16]}, "overlap"),
     "out overlaps the weight": (lambda x, weight, out: {"out": weight[:4, 8:24]}, "overlap"),
     "out overlaps itself": (lambda x, weight, out: {"out": out[0].expand(4, 16)}, "overlap"),
@@ -90,13 +90,17 @@ def test_one_argument_left_on_meta(call, kernels):
     ("left", "right", "message"),
     [
         ((4, 8), (9, 4), r"as many columns.*\[4, 8\].*\[9, 4\]"),
-        ((2, 4, 8), (3, 8, 4), r"broadcast.*\[2, 4, 8\].*\[3, 8, 4\]"),
         ((), (8,), r"at least one dimension.*\[\].*\[8\]"),
     ],
 )
-def test_matmul_shapes(left, right, message, kernels):
+def test_matmul_shapes(left, right, message, device):
     with pytest.raises(RuntimeError, match=message):
-        hotgemm.matmul(whole(*left, device=kernels), whole(*right, device=kernels))
+        hotgemm.matmul(whole(*left, device=device), whole(*right, device=device))
+
+
+def test_matmul_batches(kernels):
+    with pytest.raises(RuntimeError, match=r"broadcast.*\[2, 4, 8\].*\[3, 8, 4\]"):
+        hotgemm.matmul(whole(2, 4, 8, device=kernels), whole(3, 8, 4, device=kernels))
 
 
 def test_matmul_arguments(device):

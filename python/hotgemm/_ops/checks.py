@@ -62,6 +62,32 @@ def shape(name: str, tensor: Weight, expected: Sequence[int]) -> None:
         raise RuntimeError(f"hotgemm: {name} must have shape {list(expected)}, but has shape {list(tensor.shape)}")
 
 
+def columns(x: Tensor, weight: Weight, weight_name: str = "a weight") -> None:
+    if x.shape[-1:] != weight.shape[-1:]:
+        raise RuntimeError(
+            f"hotgemm: x must have shape [..., {weight.shape[-1]}] to match {weight_name} of shape "
+            f"{list(weight.shape)}, but has shape {list(x.shape)}"
+        )
+
+
+def linear_operands(x: Tensor, weight: Weight) -> None:
+    operand("weight", weight, "x", x)
+    if len(weight.shape) != 2:
+        raise RuntimeError(f"hotgemm: weight must have shape [N, K], but has shape {list(weight.shape)}")
+    columns(x, weight)
+
+
+def matmul_operands(a: Tensor, b: Tensor) -> None:
+    operand("b", b, "a", a)
+    if a.dim() == 0 or b.dim() == 0:
+        rule = "a and b must each have at least one dimension"
+    elif not (a.is_nested or b.is_nested) and a.shape[-1] != b.shape[-2 if b.dim() > 1 else 0]:
+        rule = "a must have as many columns as b has rows"
+    else:
+        return
+    raise RuntimeError(f"hotgemm: {rule}, but a has shape {list(a.shape)} and b has shape {list(b.shape)}")
+
+
 def broadcasts(name: str, tensor: Tensor, target: Sequence[int]) -> None:
     pairs = zip(reversed(tensor.shape), reversed(target), strict=False)
     if tensor.dim() > len(target) or any(size != wanted and size != 1 for size, wanted in pairs):

@@ -56,8 +56,7 @@ def linear(
 
 
 def matmul(out: Tensor | None, a: Tensor, b: Tensor, flags: int, alpha: float, beta: float) -> Tensor:
-    checks.operand("b", b, "a", a)
-    _check_factors(a, b)
+    checks.matmul_operands(a, b)
     dtype = _result_dtype(a, out, flags)
     with unfused.autocast_off(a):
         if out is not None and _can_write(out, a, b):
@@ -74,28 +73,11 @@ def _result_dtype(first: Tensor, out: Tensor | None, flags: int) -> torch.dtype:
 
 
 def _check_linear(x: Tensor, weight: Tensor, **companions: Tensor | None) -> None:
-    checks.operand("weight", weight, "x", x)
-    if weight.dim() != 2:
-        raise RuntimeError(f"hotgemm: weight must have shape [N, K], but has shape {list(weight.shape)}")
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise RuntimeError(
-            f"hotgemm: x must have shape [..., {weight.shape[1]}] to match a weight of shape {list(weight.shape)}, "
-            f"but has shape {list(x.shape)}"
-        )
+    checks.linear_operands(x, weight)
     for name, tensor in companions.items():
         if tensor is not None:
             checks.optional_tensors(**{name: tensor})
             checks.companion("rms_norm's gain" if name == "gain" else name, tensor, x)
-
-
-def _check_factors(a: Tensor, b: Tensor) -> None:
-    if a.dim() == 0 or b.dim() == 0:
-        rule = "a and b must each have at least one dimension"
-    elif a.shape[-1] != b.shape[-2 if b.dim() > 1 else 0]:
-        rule = "a must have as many columns as b has rows"
-    else:
-        return
-    raise RuntimeError(f"hotgemm: {rule}, but a has shape {list(a.shape)} and b has shape {list(b.shape)}")
 
 
 def _is_plain(tensor: Tensor) -> bool:

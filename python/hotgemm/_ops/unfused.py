@@ -48,17 +48,20 @@ def pytorch_linear(x: Tensor, weight: Weight, bias: Tensor | None, *, widen: boo
         if weight.dtype is not x.dtype:
             wide = pytorch_linear(x.to(weight.dtype), weight, bias, widen=True)
             return wide if widen else wide.to(x.dtype)
-    checks.operand("weight", weight, "x", x)
+    checks.linear_operands(x, weight[None] if weight.dim() == 1 else weight)  # F.linear takes a vector too
     if bias is not None:
         checks.broadcasts("bias", bias, weight.shape[:1])
+        if bias.dtype not in _routing.KERNEL_DTYPES:
+            checks.companion("bias", bias, x)
     if widen or (bias is not None and bias.dtype != x.dtype):
-        x, weight, bias = _widened(x), _widened(weight), None if bias is None else _widened(bias)
+        x, weight = _widened(x), _widened(weight)
+        bias = None if bias is None else bias.to(torch.promote_types(bias.dtype, x.dtype))
     with autocast_off(x):
         return F.linear(x, weight, bias)
 
 
 def pytorch_matmul(a: Tensor, b: Tensor, alpha: float, *, widen: bool) -> Tensor:
-    checks.operand("b", b, "a", a)
+    checks.matmul_operands(a, b)
     with autocast_off(a):
         if alpha != 1:
             return alpha * torch.matmul(_widened(a), _widened(b))
