@@ -1,4 +1,4 @@
-"""`explain`, and its likes for experts."""
+"""`explain`, `explain_experts` and `explain_grouped_linear`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _activations, _experts, _grouped, _linear, _options, _quantized_x, _routing
-from ._ops import binding, cards, checks, results
+from ._ops import binding, cards, nested, results
 
 Plan = dict[str, Any]
 
@@ -37,14 +37,17 @@ def explain(
     Args:
         card: A name such as "H100". The tensors are then planned as if they were on that GPU, which need not be here.
     """
-    checks.tensors(x=x)
-    _linear.check_weight("weight", weight)
+    _linear.check_operands(x, weight)
     if x_scales is not None:
         dtype = _quantized_x.result_dtype(x, weight, x_scales, rms_norm, out, out_dtype)
         flags = _quantized_x.flags(dtype, constant_weight)
         rest: tuple[Any, ...] = _quantized_x.rest(bias, activation, residual, x_scales)
         return _plan(x, _quantized_x.CODE_DTYPES, card, lambda on: binding.explain(on, out, x, weight, flags, rest))
 
+    _linear.check_unscaled_x(x, weight)
+    if x.is_nested:
+        nested.refuse_out(out)
+        x, residual = nested.rows(x), nested.matching_rows(residual, x)
     gain, eps = (None, 0.0) if rms_norm is None else _linear.split_norm(rms_norm)
     if out is None:
         given = weight

@@ -46,11 +46,9 @@ def linear(
             has it: `[..., 1]`, or `[..., ceil(K / 128)]` for "fp8_block". `out_dtype` may then be float16, bfloat16 or
             float32, and is by default the weight's `dtype`.
     """
-    if isinstance(weight, QuantizedWeight) and weight._is_stack:
-        raise RuntimeError(f"hotgemm: weight must have shape [N, K], but is {weight}: experts takes a stack")
-    if not (isinstance(x, Tensor) and isinstance(weight, _WEIGHT_KINDS)):
-        checks.tensors(x=x)
-        check_weight("weight", weight)
+    is_stack = isinstance(weight, QuantizedWeight) and weight._is_stack
+    if is_stack or not (isinstance(x, Tensor) and isinstance(weight, _WEIGHT_KINDS)):
+        check_operands(x, weight)
     if x_scales is not None:
         dtype = _quantized_x.result_dtype(x, weight, x_scales, rms_norm, out, out_dtype)
         return _quantized_x.linear(x, weight, bias, x_scales, out, dtype, activation, residual, constant_weight)
@@ -89,6 +87,21 @@ def linear(
         code, clamp = _activations.encode(activation)
         rest = (bias, gain, eps, code, residual) if clamp is None else (bias, gain, eps, code, residual, clamp)
     return binding.linear(out, x, weight, flags, rest)
+
+
+def check_operands(x: Tensor, weight: Weight) -> None:
+    """Refuses what the operators cannot: they would take a quantized stack for its first matrix."""
+    checks.tensors(x=x)
+    check_weight("weight", weight)
+    if isinstance(weight, QuantizedWeight) and weight._is_stack:
+        raise RuntimeError(f"hotgemm: weight must have shape [N, K], but is {weight}: experts takes a stack")
+
+
+def check_unscaled_x(x: Tensor, weight: Weight) -> None:
+    if isinstance(weight, QuantizedWeight):
+        if x.dtype in _quantized_x.CODE_DTYPES:
+            raise ValueError(f"hotgemm: x is {x.dtype}, so it needs x_scales")
+        checks.floating("x", x)
 
 
 def check_weight(name: str, weight: Weight) -> None:
@@ -138,8 +151,7 @@ def _step_by_step(
 ) -> Tensor:
     """The product is ours and differentiable if there are `kernel_flags`, and otherwise PyTorch's."""
     checks.optional_tensors(bias=bias, residual=residual)
-    if x.dtype in _quantized_x.CODE_DTYPES and not isinstance(weight, Tensor):
-        raise ValueError(f"hotgemm: x is {x.dtype}, so it needs x_scales")
+    check_unscaled_x(x, weight)
     _activations.encode(activation)  # refuses an unknown name before any work is done
     widen = activation is not None or residual is not None or dtype is not x.dtype
 

@@ -74,6 +74,28 @@ def test_wrong_arguments_are_refused_as_linear_would():
         hotgemm.explain(meta(2, 8), meta(4, 8), card="Voodoo")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape", "message"),
+    [
+        (torch.float16, (3, 4, 8), r"weight must have shape \[N, K\]"),
+        (torch.int8, (4, 8), "needs x_scales"),
+        (torch.uint8, (4, 8), "x must be float16.*uint8"),
+    ],
+    ids=["a stack", "codes without scales", "integers"],
+)
+@pytest.mark.parametrize("function", [hotgemm.linear, hotgemm.explain])
+def test_a_quantized_call_that_cannot_run_has_no_plan(function, dtype, shape, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        function(torch.ones(2, 8, dtype=dtype), hotgemm.quantize(torch.ones(shape), "int8"))
+
+
+def test_a_nested_x_is_planned_as_its_rows():
+    rows, weight = torch.empty(40, 64, dtype=torch.float16), torch.empty(64, 64, dtype=torch.float16)
+    x = torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, 7, 40]))
+    expected = hotgemm.explain(rows, weight, residual=rows, card="H100")
+    assert hotgemm.explain(x, weight, residual=x, card="H100") == expected
+
+
 def meta_layer(tokens, name):
     stacks = [meta(128, 1536, 2048), meta(128, 2048, 768)]
     stacks = stacks if name == "dense" else [hotgemm.quantize(each, name) for each in stacks]
