@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import _activations, _linear, _options, _routing
 from ._linear import Weight
-from ._ops import binding, checks, groups, results
+from ._ops import binding, checks, groups, nested, results
 from ._ops.binding import Groups
 
 
@@ -67,6 +67,8 @@ def prepare(
 def _check(call: Groups) -> None:
     x, weight, offsets, _, bias, activation, _ = call
     checks.optional_tensors(bias=bias)
+    if x.is_nested:
+        nested.refuse("x")
     checks.floating("x", x)
     checks.stack("weight", weight, x)
     count, n, k = weight.shape

@@ -87,6 +87,28 @@ def test_one_argument_left_on_meta(call, kernels):
 
 
 @pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("bias", lambda x: hotgemm.linear(x, x, 1.5)),
+        ("out", lambda x: hotgemm.matmul(x, x, out=1.5)),
+        ("residual", lambda x: hotgemm.experts(x, x[None], x[None], x.int(), x, activation=None, residual=1.5)),
+        ("bias", lambda x: hotgemm.grouped_linear(x, x[None], x[0, :1].int(), 1.5)),
+        ("bias", lambda x: hotgemm.route(x, 2, bias=1.5)),
+    ],
+    ids=["linear", "matmul", "experts", "grouped_linear", "route"],
+)
+def test_a_number_in_place_of_a_tensor(name, call, device):
+    with pytest.raises(TypeError, match=f"{name} must be a tensor.*float"):
+        call(whole(8, 8, device=device))
+
+
+def test_grouped_linear_takes_no_nested_x(device):
+    x = whole(8, 8, device=device)
+    with pytest.raises(RuntimeError, match="x must not be nested"):
+        hotgemm.grouped_linear(torch.nested.nested_tensor([x, x], layout=torch.jagged), x[None], x[0, :1].int())
+
+
+@pytest.mark.parametrize(
     ("left", "right", "message"),
     [
         ((4, 8), (9, 4), r"as many columns.*\[4, 8\].*\[9, 4\]"),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _routing
-from . import cards, cublas, libraries
+from . import cards, checks, cublas, libraries, nested
 
 if TYPE_CHECKING:
     from .._linear import Weight
@@ -145,10 +145,21 @@ def _call(operators: tuple[Any, Any], out: Tensor | None, arguments: tuple[Any, 
         (writing if is_dynamo_compiling() else writing._op)(out, *arguments)
     except RuntimeError as error:
         _raise_if_out_of_memory(error)
+        _check_tensors(returning, out, arguments)
         raise
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)  # so that autograd notices, if it has saved this tensor
     return out
+
+
+def _check_tensors(operator: Any, out: Tensor | None, arguments: tuple[Any, ...]) -> None:
+    """Names what PyTorch's dispatcher refused. It runs only after a failure, so that a good call pays nothing."""
+    declared = zip(operator._schema.arguments, arguments, strict=False)
+    tensors = {"out": out} | {each.name: value for each, value in declared if "Tensor" in str(each.type)}
+    checks.optional_tensors(**tensors)
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.is_nested:
+            nested.refuse(name)
 
 
 def _packed(name: str, weight: QuantizedWeight, x: Tensor) -> Tensor:
@@ -158,13 +169,14 @@ def _packed(name: str, weight: QuantizedWeight, x: Tensor) -> Tensor:
 
 
 def _stack(name: str, weight: Weight, x: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
-    """A tensor and its packing."""
+    """The two arguments by which an operator takes experts: their tensor, and E, N, K and kind if it is packed."""
     if isinstance(weight, Tensor):
         return weight, None
     return _packed(name, weight, x), (weight._header.experts, *weight._for_operators)
 
 
 def _planned_stack(weight: Weight) -> tuple[Tensor, tuple[int, ...] | None]:
+    """Like `_stack`, but a plan reads no bytes, so the weight need not be packed."""
     if isinstance(weight, Tensor):
         return weight, None
     return weight._any_tensor(), (weight._header.experts, *weight._for_operators)
