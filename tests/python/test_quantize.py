@@ -93,6 +93,13 @@ def test_a_bad_weight_shows_in_its_own_row_alone(device, name, bad):
     assert_same(spoilt[[0, 1, 3]], clean[[0, 1, 3]])
 
 
+@every_format
+def test_a_weights_own_format_and_group_size_make_it_again(name):
+    matrix = torch.randn(4, 200)
+    first = hotgemm.quantize(matrix, name)
+    assert_same(hotgemm.quantize(matrix, first.format, group_size=first.group_size).state_dict(), first.state_dict())
+
+
 def test_ternary_weights_are_kept_as_they_are(device):
     matrix = (torch.randint(-1, 2, (6, 333), device=device) * torch.rand(6, 1, device=device)).bfloat16()
     assert_same(hotgemm.quantize(matrix, "ternary").dequantize(), matrix)

@@ -218,8 +218,10 @@ def as_stack(weight: QuantizedWeight) -> QuantizedWeight:
 
 def _checked_group_size(group_size: int | None, format_name: str, k: int) -> int:
     layout = FORMATS[format_name].scales
-    whole_row = layout.columns is None and group_size in (None, -1, k)
-    if group_size is not None and group_size in layout.group_sizes:
+    if group_size is None:  # also what a weight reports in a format that leaves no choice
+        return 0
+    whole_row = layout.columns is None and group_size in (-1, k)
+    if group_size in layout.group_sizes:
         return int(group_size)
     if layout.group_sizes and not whole_row:
         choices = ", ".join(map(str, layout.group_sizes))
