@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _linear, _matmul, _quantized_x, _routing
+from ._ops import checks
 
 __all__ = ["gemm_lowbit", "gemm_lowbit_cuda", "matmul", "run"]
 
@@ -62,7 +63,9 @@ def _write_product(a: Tensor, b: Tensor, c: Tensor, alpha: float = 1.0) -> None:
     if _quantized_x.has_matmul(a, b, c):
         _quantized_x.matmul(a, b, c, alpha)
         return
-    a, b = (operand.half() if operand.element_size() == 1 else operand for operand in (a, b))  # int8, fp8
+    wider = a.dtype if a.element_size() > 1 else b.dtype
+    dtype = wider if wider in _routing.KERNEL_DTYPES else torch.float16  # each holds int8 and fp8 exactly
+    a, b = (operand.to(dtype) if operand.element_size() == 1 else operand for operand in (a, b))
     if a.dtype is torch.float16:
         _matmul.matmul(a, b, out=c, alpha=alpha)
     else:
@@ -70,9 +73,8 @@ def _write_product(a: Tensor, b: Tensor, c: Tensor, alpha: float = 1.0) -> None:
 
 
 def _check_matrices(**tensors: Tensor) -> None:
+    checks.tensors(**tensors)
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"hotgemm: {name} must be a tensor, but is {type(tensor).__name__}")
         if tensor.dim() != 2:
             raise RuntimeError(f"hotgemm: {name} must be 2-D, but has shape {list(tensor.shape)}")
 

@@ -58,6 +58,13 @@ def test_matmul_always_gives_fp16(stored, device):
         compat.matmul(a, a)
 
 
+@pytest.mark.parametrize("stored", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_an_8_bit_operand_meets_any_wider_one(stored, device, dtype):
+    a, b = whole(5, 24, device=device), whole(24, 9, device=device)
+    assert_same(compat.matmul(a.to(dtype), b.to(stored)), reference(a, b.T))
+    assert_same(compat.matmul(a.to(stored), b.to(dtype)), reference(a, b.T))
+
+
 @pytest.mark.parametrize(
     ("m", "transposed", "operator"),
     [(12, True, "quantized_linear_out"), (4096, False, "quantized_linear_out"), (12, False, "matmul_out")],
