@@ -44,6 +44,17 @@ class TestSpelling:
         assert spelling.layouts(["TN,nt"]) == ["tn", "nt"]
         assert spelling.layouts(["all"]) == list(LAYOUTS)
 
+    def test_all_keeps_the_words_beside_it(self):
+        assert spelling.weight_formats(["dense,all", "int4"]) == [None, *spelling.weight_formats(["all"])]
+        with pytest.raises(ValueError, match="nf4"):
+            spelling.weight_formats(["all,nf4"])
+
+    def test_protocols_and_layers_of_experts_are_lists_too(self):
+        assert spelling.protocols(["cold, Chain"]) == spelling.protocols(["all"]) == ["cold", "chain"]
+        layers = [(8, 2, 64, 128), (128, 8, 2048, 768)]
+        assert spelling.expert_layers(["8x2x64x128,128x8x2048x768"]) == layers
+        assert spelling.expert_layers(["8,2,64,128", "128x8x2,048x768"]) == layers
+
 
 class TestTraces:
     @pytest.fixture

@@ -1,12 +1,15 @@
 """Sizes, shapes, dtypes, layouts and formats as people type them."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import get_args
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar, get_args
 
 from .._quantized.formats import Format
 from .case import DTYPES, LAYOUTS
 from .experts_case import ROUTINGS
+from .measure import PROTOCOLS
+
+_T = TypeVar("_T")
 
 _LIST_SEPARATOR = r"[,;\s]+"
 _TIMES = "[xX*\N{MULTIPLICATION SIGN}]"
@@ -81,11 +84,32 @@ def experts(text: str) -> tuple[int, int, int, int]:
     return count, top_k, hidden, intermediate
 
 
+def expert_layers(texts: Iterable[str]) -> list[tuple[int, int, int, int]]:
+    """One layer in each text, or several in a list such as `8x2x4096x14336,128x8x2048x768`."""
+    found = []
+    for text in texts:
+        words = _words([text])
+        is_list = len(words) > 1 and all(len(re.findall(_TIMES, word)) == 3 for word in words)
+        found += [experts(word) for word in (words if is_list else [text])]
+    return found
+
+
+def routing(text: str) -> str:
+    return _one_of(ROUTINGS, "routing", text)
+
+
 def routings(texts: Iterable[str]) -> list[str]:
-    words = [word.lower() for word in _words(texts)]
-    if unknown := [word for word in words if word not in (*ROUTINGS, "all")]:
-        raise ValueError(f"expected a routing out of {', '.join(ROUTINGS)}, got {unknown[0]!r}")
-    return list(ROUTINGS if "all" in words else dict.fromkeys(words))
+    return _several(routing, ROUTINGS, texts)
+
+
+def protocol(text: str) -> str:
+    if (name := text.strip().lower()) not in PROTOCOLS:
+        raise ValueError(f"--protocol expects {' or '.join(PROTOCOLS)}, got {text!r}")
+    return name
+
+
+def protocols(texts: Iterable[str]) -> list[str]:
+    return _several(protocol, PROTOCOLS, texts)
 
 
 def dtype(text: str) -> str:
@@ -101,15 +125,11 @@ def dtypes(texts: Iterable[str]) -> list[str]:
 
 
 def layout(text: str) -> str:
-    name = text.strip().lower()
-    if name not in LAYOUTS:
-        raise ValueError(f"expected a layout out of {', '.join(LAYOUTS)}, got {text!r}")
-    return name
+    return _one_of(LAYOUTS, "layout", text)
 
 
 def layouts(texts: Iterable[str]) -> list[str]:
-    words = _words(texts)
-    return list(LAYOUTS if "all" in map(str.lower, words) else dict.fromkeys(map(layout, words)))
+    return _several(layout, LAYOUTS, texts)
 
 
 def weight_format(text: str) -> Format | None:
@@ -121,8 +141,19 @@ def weight_format(text: str) -> Format | None:
 
 
 def weight_formats(texts: Iterable[str]) -> list[Format | None]:
-    words = _words(texts)
-    return list(get_args(Format) if "all" in map(str.lower, words) else dict.fromkeys(map(weight_format, words)))
+    return _several(weight_format, get_args(Format), texts)
+
+
+def _one_of(names: Sequence[str], kind: str, text: str) -> str:
+    if (name := text.strip().lower()) not in names:
+        raise ValueError(f"expected a {kind} out of {', '.join(names)}, got {text!r}")
+    return name
+
+
+def _several(read: Callable[[str], _T], every: Iterable[_T], texts: Iterable[str]) -> list[_T]:
+    """A list without repeats, in which the word `all` stands for `every`."""
+    found = (each for word in _words(texts) for each in (every if word.lower() == "all" else [read(word)]))
+    return list(dict.fromkeys(found))
 
 
 def _words(texts: Iterable[str]) -> list[str]:

@@ -40,7 +40,7 @@ def gather(
             cases, left_out = _source(word)
             found += cases
             notes += left_out
-    found += [ExpertsCase(m, *spelling.experts(text)) for text in experts for m in DEFAULT_M]
+    found += [ExpertsCase(m, *sizes) for sizes in spelling.expert_layers(experts) for m in DEFAULT_M]
     has_experts = any(isinstance(case, ExpertsCase) for case in found)
     if routings and not has_experts:
         raise ValueError("--routing goes with --experts, or with a model that has experts")

@@ -40,7 +40,7 @@ def bench(
     formats: Annotated[Words, typer.Option("--format", metavar="LIST", help=_FORMATS_HELP)] = None,
     experts: Annotated[Words, typer.Option(metavar="ExKxHxI", help=_EXPERTS_HELP)] = None,
     routing: Annotated[Words, typer.Option(metavar="LIST", help=_ROUTING_HELP)] = None,
-    protocol: Annotated[str | None, typer.Option(metavar="cold|chain", help="Time in this way alone.")] = None,
+    protocol: Annotated[Words, typer.Option(metavar="LIST", help="cold, chain; the default is both.")] = None,
     decode: Annotated[bool, typer.Option("--generate", help="Time a whole model's decoding instead.")] = False,
     whole_graph: Annotated[bool, typer.Option("--whole-graph", help=_WHOLE_GRAPH_HELP)] = False,
     json: output.JsonFlag = False,
@@ -67,7 +67,7 @@ def bench(
         experts or [],
         spelling.routings(routing or []),
     )
-    protocols = _protocols(protocol)
+    protocols = spelling.protocols(protocol or []) or list(PROTOCOLS)
     if plot_file:
         plot_file = plot_file.expanduser()
         plot.check_target(plot_file)
@@ -98,14 +98,6 @@ def bench(
     if plot_file and contested:
         plot.save(contested, facts["gpu"], plot_file)
     raise typer.Exit(bool(run.failures) if finished else _INTERRUPTED)
-
-
-def _protocols(text: str | None) -> list[str]:
-    if text is None:
-        return list(PROTOCOLS)
-    if (name := text.strip().lower()) not in PROTOCOLS:
-        raise ValueError(f"--protocol expects {' or '.join(PROTOCOLS)}, got {text!r}")
-    return [name]
 
 
 def _measure(run: Run, cases: Sequence[Case | ExpertsCase], protocols: Sequence[str]) -> bool:
