@@ -265,6 +265,23 @@ def test_llm_compressor_calls_the_halves_of_gpt_osss_matrix_gate_and_up(tmp_path
     layer.assert_held_by(*layer.load(tmp_path).values())
 
 
+@pytest.mark.parametrize(
+    ("write", "settings", "prefix"),
+    [
+        (gptq, {}, PREFIX),
+        (gptq, {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}, PREFIX),
+        (random_layers.compressed_nvfp4, {"provider": "auto-round"}, PREFIX),
+        (random_layers.compressed_nvfp4, {}, f"{PREFIX}.experts"),
+    ],
+    ids=["GPTQ", "AutoRound", "AutoRound as compressed-tensors", "older llm-compressor"],
+)
+def test_other_writers_store_gpt_osss_true_gate_and_up(tmp_path, write, settings, prefix):
+    layer = one_by_one(write)
+    layer.config, layer.settings = {"model_type": "gpt_oss"}, layer.settings | settings
+    layer.tensors = {key.replace(PREFIX, prefix): each for key, each in layer.tensors.items()}
+    layer.assert_held_by(*layer.load(tmp_path).values())
+
+
 # Beside transformers
 
 

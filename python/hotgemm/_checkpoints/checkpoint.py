@@ -25,7 +25,7 @@ _READERS: dict[str, Callable[[settings.Settings], Reader]] = {
     "gptq": gptq.Reader,
     "awq": awq.Reader,
     "auto-round": auto_round.Reader,
-    "compressed-tensors": compressed_tensors.Reader,
+    compressed_tensors.METHOD: compressed_tensors.Reader,
     "fp8": fp8.Reader,
     modelopt.METHOD: modelopt.Reader,
     mxfp4.METHOD: mxfp4.Reader,
@@ -101,6 +101,7 @@ class Checkpoint:
         if found is None and any(name.endswith("_weight.blocks") for name in self._shards.names):
             self._reader = mxfp4.Reader(model)  # OpenAI's own files have no quantization_config
         self._is_gpt_oss = model.says("model_type", "gpt_oss")
+        self._is_llm_compressors = found is not None and compressed_tensors.is_llm_compressors(found)
         self._notes: dict[str, None] = {}
         self.kv_cache_scales = set(filter(_KV_CACHE.search, self._shards.names))
         names = [name for name in self._shards.names if name not in self.kv_cache_scales]
@@ -160,6 +161,7 @@ class Checkpoint:
             _checked(device),
             self._dtype,
             self._is_gpt_oss,
+            self._is_llm_compressors,
             name_in_model,
         ).read()
 

@@ -15,6 +15,8 @@ from .layer import FLOATS, Decoded, StoredLayer
 from .patterns import Patterns
 from .settings import Settings
 
+METHOD = "compressed-tensors"
+
 _PACKED, _NVFP4, _MXFP4 = "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"
 _FORMATS = (_PACKED, _NVFP4, _MXFP4, "float-quantized", "int-quantized", "naive-quantized")
 
@@ -63,6 +65,11 @@ class Reader:
         if not fitting:
             raise ValueError(f"hotgemm: {layer.name} is quantized, but is in none of {self._groups.prefix}*.targets")
         return fitting[0]
+
+
+def is_llm_compressors(settings: Settings) -> bool:
+    """AutoRound writes this format too, and says so."""
+    return settings.says("quant_method", METHOD) and not settings.says("provider", "auto-round")
 
 
 def _is_eight_bit_product(group: Settings, stored_as: str) -> bool:

@@ -41,6 +41,7 @@ class ExpertsReader:
     device: torch.device
     dtype: torch.dtype
     is_gpt_oss: bool
+    is_llm_compressors: bool
     name_in_model: str | None
 
     def read(self) -> Experts:
@@ -80,7 +81,11 @@ class ExpertsReader:
         return *self._stack(halves, rows), padding
 
     def _is_interleaved(self) -> bool:
-        """gpt-oss alternates gate and up rows, and llm-compressor calls the halves of that matrix gate and up."""
+        """Whether gate and up rows alternate, as they do in gpt-oss until a writer sorts them."""
+        if "gate_up" not in self.stored.roles:
+            # llm-compressor cuts the alternating matrix in two, and calls the halves gate and up. AutoRound sorts the
+            # rows first, and so did the versions of llm-compressor that nested "experts" in "experts".
+            return self.is_gpt_oss and self.is_llm_compressors and not self.stored.prefix.endswith("experts.experts")
         keys = [part for each in self.stored.projections for part in each.keys]
         return (self.is_gpt_oss or mxfp4.BLOCKS in keys) and native.PARTS["codes"] not in keys
 
