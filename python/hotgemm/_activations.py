@@ -87,7 +87,7 @@ def encode(activation: Activation | None) -> tuple[int, list[float] | None]:
 
 
 def decode(code: int, clamp: list[float] | None) -> Activation:
-    """What `encode` has made a code other than 0."""
+    """The reverse of `encode`, for a code other than 0."""
     activation: Activation = _NAMES[code] if clamp is None else ClampedSwiGLU(*clamp)
     return activation
 

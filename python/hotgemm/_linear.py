@@ -90,7 +90,7 @@ def linear(
 
 
 def check_operands(x: Tensor, weight: Weight) -> None:
-    """Refuses what the operators cannot: they would take a quantized stack for its first matrix."""
+    """Python must refuse a quantized stack, since the operators of `linear` are told only its N and K."""
     checks.tensors(x=x)
     check_weight("weight", weight)
     if isinstance(weight, QuantizedWeight) and weight._is_stack:

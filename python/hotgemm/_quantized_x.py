@@ -34,7 +34,7 @@ def linear(
     residual: Tensor | None,
     constant_weight: bool,
 ) -> Tensor:
-    """For arguments that `result_dtype` has accepted."""
+    """`linear` with `x_scales`, once `result_dtype` has checked the arguments."""
     has_kernel = _routing.is_on_gpu(x) and not _routing.needs_gradient(x, x_scales)
     if has_kernel and not _routing.needs_gradient(bias, residual, out):
         return binding.linear(out, x, weight, flags(dtype, constant_weight), rest(bias, activation, residual, x_scales))
@@ -82,7 +82,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, alpha: float) -> None:
 def result_dtype(
     x: Tensor, weight: Weight, x_scales: Tensor, rms_norm: object, out: Tensor | None, out_dtype: torch.dtype | None
 ) -> torch.dtype:
-    """Refuses what no device takes with `x_scales`."""
+    """The dtype of the result of a call with `x_scales`. Refuses the arguments that no device takes."""
     checks.tensors(x_scales=x_scales)
     wanted = torch.int8 if _rounding_of_x(weight).encoding.is_integer else torch.float8_e4m3fn
     if x.dtype is not wanted:

@@ -62,19 +62,19 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 
 def autocast_product_dtype(x: Tensor) -> torch.dtype | None:
-    """Likewise, but None too where autocast leaves this x alone."""
+    """Like `autocast_dtype`, but also None for a dtype that autocast leaves alone, such as fp64."""
     return autocast_dtype(x) if x.dtype in KERNEL_DTYPES else None
 
 
 def autocast(operand: _T, dtype: torch.dtype) -> _T:
-    """Leaves a quantized weight as it is."""
+    """Converts an operand as autocast would, and leaves a quantized weight as it is."""
     if isinstance(operand, Tensor) and operand.dtype in KERNEL_DTYPES:
         return operand.to(dtype)  # type: ignore[return-value]
     return operand
 
 
 def autocast_companion(tensor: _T, dtype: torch.dtype) -> _T:
-    """For such as a bias. The kernels read fp32 as it is, which spares a kernel and a rounding."""
+    """A bias, gain or residual in `dtype` or else in fp32, which the kernels read without a cast or a rounding."""
     if isinstance(tensor, Tensor) and tensor.dtype is not dtype:
         return tensor.float()  # type: ignore[return-value]
     return tensor

@@ -12,11 +12,11 @@ from torch import Tensor
 import hotgemm
 
 from .. import _activations
+from .._linear import Weight
 from .._quantized.formats import FORMATS
 from . import contenders, timing
 from .experts_case import ExpertsCase
 
-Weight = Tensor | hotgemm.QuantizedWeight
 Layer = Callable[[Tensor], Tensor]  # from a routing's ids to the result
 
 # Relative errors of a whole result. Both products round a quantized x, and a misread weight would give 1 or more.

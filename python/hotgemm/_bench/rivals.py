@@ -36,7 +36,7 @@ def available(format_name: str) -> dict[str, Rival]:
         (E4M3, E4M3): {"torch fp8": _pytorch_fp8},
     }
     own = operators.get((traits.encoding, traits.x.encoding if traits.x else None), {})
-    libraries = {"humming": _humming} | ({"gemlite": _gemlite} if own else {})  # _gemlite knows the same pairs
+    libraries = {"humming": _humming} | ({"gemlite": _gemlite} if own else {})  # gemlite has PyTorch's formats
     return own | {name: rival for name, rival in libraries.items() if importlib.util.find_spec(name)}
 
 

@@ -36,7 +36,7 @@ def read(root: Path, name: str | None = None) -> tuple[list[Case], list[str]]:
 
 
 def _files(folder: Path, suffix: str, name: str | None) -> list[Path]:
-    visible = folder.glob("**/[!.]*")  # archives made on macOS hide a binary twin beside each file
+    visible = folder.glob("**/[!.]*")  # archives made on macOS have a hidden binary file beside each real one
     return sorted(path for path in visible if path.suffix.lower() == suffix and name in (None, path.stem))
 
 

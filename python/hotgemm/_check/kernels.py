@@ -13,13 +13,14 @@ from .._ops import capi
 from . import operands
 from .operands import Kind
 
-# Both leave every tile ragged, and K goes round the longest ring.
+# No tile divides N or K, and K has more steps than the longest ring has stages.
 N, K = 392, 8520
 EXPERTS = 3
 
 _GUARD = 7.5  # fills the memory round an output
 _HEAD_START_CLOCKS = 500_000  # in which the host enqueues a whole chain, so that its kernels overlap
-_FIELDS_OF_A_WAY = {"split", "share_x", "share_weight", "fused_prologue", "reduction_buffer"}  # each takes another path
+# A plan with any of these fields takes another path through its kernel, so each combination is run.
+_PATH_FIELDS = {"split", "share_x", "share_weight", "fused_prologue", "reduction_buffer"}
 
 Plan = dict[str, Any]
 
@@ -49,7 +50,7 @@ class _Products:
         self.weight, self.values = operands.weight(kind, *self.shape, device=device)
 
     def launches(self) -> dict[str, list[Launch]]:
-        """For each kernel and way, the planner's best plan at the M that comes closest to filling one tile."""
+        """For each path through each kernel, the planner's best plan at the M that best fills one tile."""
         offered = [
             (Launch(m, plan["plan"], sm_limit), plan)
             for m, portable, sm_limit in itertools.product(self._token_counts(), (False, True), (0, 1))
@@ -58,8 +59,8 @@ class _Products:
         found: dict[str, dict[object, Launch]] = {}
         for launch, plan in sorted(offered, key=lambda each: abs(each[0].m - each[1]["tile"][1])):
             fields = frozenset(word.split("=")[0] for word in launch.plan.split())
-            found.setdefault(plan["kernel"], {}).setdefault((launch.sm_limit, fields & _FIELDS_OF_A_WAY), launch)
-        return {kernel: list(ways.values()) for kernel, ways in found.items()}
+            found.setdefault(plan["kernel"], {}).setdefault((launch.sm_limit, fields & _PATH_FIELDS), launch)
+        return {kernel: list(paths.values()) for kernel, paths in found.items()}
 
     def fault_in(self, launches: list[Launch]) -> str | None:
         counts = torch.stack([self._count_wrong(launch) for launch in launches]).tolist()

@@ -64,7 +64,7 @@ class Layer(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """Likewise for `grouped_linear` and src/torch/grouped.cpp."""
+    """The arguments of the `grouped_linear` operators, as src/torch/grouped.cpp defines them, but for the packing."""
 
     x: Tensor
     weight: Weight

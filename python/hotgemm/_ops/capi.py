@@ -1,4 +1,4 @@
-"""The C API through ctypes, for the command line and developers' tools. `linear` does not come this way."""
+"""The C API through ctypes, for plans, the command line and developers' tools. `linear` runs through binding.py."""
 
 from __future__ import annotations
 

@@ -40,6 +40,7 @@ def _are_static(sizes: tuple[int, ...]) -> bool:
 
 
 def _ask_once(card: str | None, device: int, dtype: torch.dtype, *sizes: int) -> str | None:
+    """`_ask`, whose answer `torch.compile` keeps as a constant."""
     return _ask(card, device, dtype, *sizes)
 
 
@@ -50,7 +51,7 @@ _ask_once._dynamo_marked_constant = True  # type: ignore[attr-defined]  # compil
 def _ask(
     card: str | None, device: int, dtype: torch.dtype, m: int, n: int, k: int, pitch: int, stride: int, offset: int
 ) -> str | None:
-    """It makes no tensor, which whatever traces the caller would see."""
+    """Describes the problem by its sizes, since a tensor made here would appear in the caller's traced graph."""
     code = capi.DTYPES[dtype]
     problem = capi.Problem(ctypes.sizeof(capi.Problem), 1, max(m, 1), n, k, 1, 0)
     problem.x, problem.out = capi.Matrix(None, code, 0, k, 1), capi.Matrix(None, code, 0, n, 1)

@@ -33,14 +33,14 @@ def same_device(name: str, tensor: Weight, first_name: str, first: Tensor) -> No
 
 
 def operand(name: str, tensor: Weight, first_name: str, first: Tensor) -> None:
-    """The other side of a product. A quantized one suits every dtype."""
+    """A product's second operand is on the first's device and, unless it is quantized, has its dtype."""
     same_device(name, tensor, first_name, first)
     if isinstance(tensor, Tensor) and tensor.dtype != first.dtype:
         raise RuntimeError(f"hotgemm: {name} must be {first.dtype} like {first_name}, but is {tensor.dtype}")
 
 
 def companion(name: str, tensor: Tensor, x: Tensor) -> None:
-    """Such as a bias: on x's device, and of its dtype or fp32."""
+    """A bias, gain, residual or the like is on x's device, and has x's dtype or fp32."""
     same_device(name, tensor, "x", x)
     if tensor.dtype not in (x.dtype, torch.float32):
         raise RuntimeError(f"hotgemm: {name} must be {x.dtype} like x, or float32, but is {tensor.dtype}")
@@ -63,7 +63,7 @@ def shape(name: str, tensor: Weight, expected: Sequence[int]) -> None:
 
 
 def columns(x: Tensor, weight: Weight, weight_name: str = "a weight") -> None:
-    if x.shape[-1:] != weight.shape[-1:]:
+    if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
         raise RuntimeError(
             f"hotgemm: x must have shape [..., {weight.shape[-1]}] to match {weight_name} of shape "
             f"{list(weight.shape)}, but has shape {list(x.shape)}"

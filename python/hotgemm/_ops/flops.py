@@ -75,7 +75,7 @@ def _grouped_linear_out(out: Shape, *arguments: Any, **keywords: Any) -> int:
 
 
 def _expert_size(weight: Shape, packing: Shape | None) -> int:
-    """Both start with E, N and K."""
+    """N times K. A dense stack's shape and a packed one's packing both start with E, N and K."""
     return math.prod((packing or weight)[1:3])
 
 

@@ -1,6 +1,6 @@
 """The grouped product with a gradient, for the calls of `experts` and `grouped_linear` that no one operator computes.
 
-`ends` holds each group's last row plus one: it does not fall, and stays within the rows. With `flags`, our kernels
+`ends` holds each group's last row plus one, is sorted, and stays within the rows. With `flags`, our kernels
 multiply by the weight. All else is a loop of PyTorch's products, which reads `ends` on the host. That loop lies inside
 operators, so `torch.compile` sees no shape that depends on values.
 """
@@ -29,7 +29,7 @@ def linear(
     activation: _activations.Activation | None,
     flags: int | None,
 ) -> Tensor:
-    """In fp32 at least. Rows past the last end stay zero: their bias is, and every activation keeps it."""
+    """The result is fp32 or wider. Rows past the last end stay zero: they get no bias, and activations map 0 to 0."""
     y = _product(x, weight, ends, flags)
     if bias is not None:
         group_of_row = torch.searchsorted(ends, torch.arange(x.shape[0], device=x.device), right=True)

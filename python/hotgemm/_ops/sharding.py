@@ -17,7 +17,7 @@ Rule = tuple[list[Any], list[Any]]
 
 
 def is_dtensor(kind: type) -> bool:
-    """Asked only of subclasses of Tensor."""
+    """Whether this subclass of Tensor is a DTensor. The first one that is registers the rules."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     if dtensor is None or not issubclass(kind, dtensor):
         return False

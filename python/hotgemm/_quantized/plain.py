@@ -121,7 +121,7 @@ class Plain:
         return f"{header.format} {list(header.shape)}{groups} on {self.codes.device}"
 
     def __getitem__(self, experts: int | slice) -> Plain:
-        """It shares this stack's memory."""
+        """A view of one expert, or of some, that shares this stack's memory."""
         return Plain(self.header.of_experts(experts), **{name: array[experts] for name, array in self._arrays.items()})
 
     def __setitem__(self, experts: int | slice, source: Plain) -> None:

@@ -30,7 +30,7 @@ def plans(definition: Definition, unproven: bool = False) -> list[dict[str, Any]
 
 
 def _tcgen05_plans(definition: Definition) -> list[dict[str, Any]]:
-    """Every width, since they are all one kernel."""
+    """A stand-in plan for every tile width. The widths share one kernel, so they cost no more to compile."""
     prefix = {torch.float16: "tcgen05_f16_", torch.bfloat16: "tcgen05_bf16_"}.get(definition.dtype)
     if prefix is None:
         raise ValueError(f"the unproven kernels take float16 and bfloat16, but the definition is in {definition.dtype}")
