@@ -225,3 +225,14 @@ def test_a_subclass_that_computes_something_else_gets_its_matrix(tmp_path, monke
     monkeypatch.setattr(mlp, "__init__", with_doubling)
     with pytest.warns(UserWarning, match="Each Doubling was dequantized"):
         assert_round_trips(assert_opens_as(tmp_path, expected), tmp_path / "again")
+
+
+@pytest.mark.parametrize("while_loading", [True, False])
+def test_a_layer_that_would_overflow_fp16_stays_in_fp32(while_loading, tmp_path):
+    original = build("t5")
+    original.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e6
+    original.save_pretrained(tmp_path)
+    model = hotgemm.from_pretrained(tmp_path, dtype=torch.float16, quantize="int8" if while_loading else None)
+    report = hotgemm.accelerate(model, quantize="int8")
+    assert error(logits(model), logits(original).double()) < 0.03
+    assert "keeps it in fp32" in report.left["encoder.block.0.layer.1.DenseReluDense.wo"]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .. import _routing
 from .._quantized.formats import FORMATS, Format
 from .._quantized.weight import QuantizedWeight, quantize
-from . import experts, layers
+from . import devices, experts, layers
 from .layers import QuantizedLinear
 from .quantized_experts import QuantizedExperts, straightened
 
@@ -52,6 +52,7 @@ class Recipe:
         modules = list(model.named_modules(remove_duplicate=False))
         reasons = dict.fromkeys(tied_modules(model), TIED)
         for name, module in modules:
+            reasons |= dict.fromkeys(_kept_in_fp32(module), "the model keeps it in fp32")
             children = {key: child for key, child in module._modules.items() if child is not None}
             for key in children.keys() & _HEADS:
                 reasons |= dict.fromkeys(children[key].modules(), "it is a classifier's head")
@@ -128,6 +129,18 @@ def tied_modules(model: nn.Module) -> set[nn.Module]:
 
     uses = Counter(identity(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     return {m for m in model.modules() if any(uses[identity(each)] > 1 for each in m.parameters(recurse=False))}
+
+
+def _kept_in_fp32(model: nn.Module) -> list[nn.Module]:
+    """The modules that transformers loads in fp32 within a 16-bit model, such as T5's `wo`, which overflows fp16."""
+    dtype = getattr(vars(model).get("config"), "dtype", None)
+    patterns: list[str] = []
+    if dtype in devices.SIXTEEN_BITS:
+        patterns += getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    if dtype is torch.float16:
+        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    modules = model.named_modules() if patterns else ()
+    return [module for name, module in modules if any(matches(f"{name}.weight", each) for each in patterns)]
 
 
 def _as_rows(module: nn.Module, name: str, weight: Tensor) -> Tensor:
