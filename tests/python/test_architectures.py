@@ -1,6 +1,7 @@
 """A quantized model of any architecture is read back as it was saved, whatever transformers renames or ties."""
 
 import json
+import pickle
 import re
 from typing import get_args
 
@@ -236,3 +237,21 @@ def test_a_layer_that_would_overflow_fp16_stays_in_fp32(while_loading, tmp_path)
     report = hotgemm.accelerate(model, quantize="int8")
     assert error(logits(model), logits(original).double()) < 0.03
     assert "keeps it in fp32" in report.left["encoder.block.0.layer.1.DenseReluDense.wo"]
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+def test_a_conv1d_that_became_dense_again_is_saved_as_a_conv1d(is_reloaded, tmp_path):
+    model = build("gpt2")
+    hotgemm.accelerate(model, quantize="int4")
+    if is_reloaded:
+        model.save_pretrained(tmp_path / "quantized")
+        model = hotgemm.from_pretrained(tmp_path / "quantized")
+    attention = model.transformer.h[0].attn
+    for layer in (attention.c_attn, attention.c_proj):  # the second is square, so no shape would give it away
+        layer.weight.data += 0.01  # as peft merges an adapter
+    expected = logits(model)
+    hotgemm.restore(model := pickle.loads(pickle.dumps(model)))
+    model.load_state_dict(model.state_dict())
+    assert_same(logits(model), expected)
+    model.save_pretrained(tmp_path)
+    assert error(logits(hotgemm.from_pretrained(tmp_path)), expected.double()) < 0.01

@@ -83,6 +83,8 @@ class QuantizedLinear(Storing, Layer, nn.Linear):
 
     @staticmethod
     def replacing(layer: nn.Module, weight: QuantizedWeight) -> QuantizedLinear:
+        if is_transposed(layer):
+            save_transposed(layer)
         del layer.weight
         classes.change(layer, QuantizedLinear)
         quantized = cast(QuantizedLinear, layer)
@@ -198,6 +200,22 @@ def is_linear(module: nn.Module) -> bool:
 
 def is_transposed(module: nn.Module) -> bool:
     return _full_name(type(module)) == _CONV1D
+
+
+def save_transposed(layer: nn.Module) -> None:
+    """For a linear layer in a Conv1D's place. Should it become dense, its model must still find `[K, N]` in a file."""
+    layer.register_state_dict_post_hook(_transpose_saved)  # type: ignore[no-untyped-call]
+    layer.register_load_state_dict_pre_hook(_transpose_loaded)  # type: ignore[no-untyped-call]
+
+
+def _transpose_saved(layer: nn.Module, state: dict[str, Any], prefix: str, *ignored: object) -> None:
+    if not isinstance(state.get(f"{prefix}weight"), nn.Parameter):  # `keep_vars` asks for the Parameter itself
+        _transpose_loaded(layer, state, prefix)
+
+
+def _transpose_loaded(layer: nn.Module, state: dict[str, Any], prefix: str, *ignored: object) -> None:
+    if not isinstance(layer, QuantizedLinear) and (key := f"{prefix}weight") in state:
+        state[key] = state[key].t().contiguous()
 
 
 def take(module: Any) -> None:

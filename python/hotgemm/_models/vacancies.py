@@ -28,7 +28,8 @@ class LayerVacancy(nn.Module):
     def __init__(self, layer: Any, source: str | Conversion, nbytes: int) -> None:
         super().__init__()
         self.source, self.has_bias, self.dtype = source, layer.bias is not None, layer.weight.dtype
-        self.shape = list(layer.weight.T.shape if layers.is_transposed(layer) else layer.weight.shape)
+        self.is_transposed = layers.is_transposed(layer)
+        self.shape = list(layer.weight.T.shape if self.is_transposed else layer.weight.shape)
         self.out_features, self.in_features = self.shape
         # Some models initialize these from the parent module. They are on the meta device, and are no parameters.
         self.weight, self.bias = layer.weight.detach(), layer.bias.detach() if self.has_bias else None
@@ -54,6 +55,8 @@ class LayerVacancy(nn.Module):
         if self.kept is None:
             dense = nn.Linear(self.shape[1], self.shape[0], bias=False, device="meta")
             layer = QuantizedLinear.replacing(dense, weight.to(self.dtype))
+            if self.is_transposed:
+                layers.save_transposed(layer)
         elif norm is None:
             layer = self.kept
             layer.weight = nn.Parameter(weight.dequantize(self.dtype))
