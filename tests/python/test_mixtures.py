@@ -10,7 +10,7 @@ import torch
 from support import assert_same, error
 from test_architectures import assert_round_trips, export
 from test_generate import Graphs
-from test_pretrained import awq, edit_config, fp8, gptq
+from test_pretrained import awq, edit_config, fp8, gptq, w4a16
 from tiny_models import MIXTURES, accelerated, chain, chain_of, dequantized, logits, prompt, tiny, transformers
 from torch import nn
 
@@ -275,6 +275,17 @@ def test_another_writers_experts(family, exporter, tolerance, hopper, tmp_path):
     assert isinstance(model.model.layers[1].mlp.experts.gate_up_proj, hotgemm.QuantizedWeight)
     assert chain_of(model).endswith("n route Enr n")
     assert error(logits(model), logits(expected).double()) < tolerance
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "deepseek_v3"])
+def test_a_quantized_router_is_dequantized(family, hopper, tmp_path):
+    expected = export(tiny("cpu", family), tmp_path, w4a16, layers=r"\.(gate|router)\.|o_proj")
+    with pytest.warns(UserWarning, match="Router was dequantized"):
+        model, loading = hotgemm.from_pretrained(tmp_path, device_map=hopper, output_loading_info=True)
+    assert not loading["unexpected_keys"]
+    ours, theirs = (each.model.layers[1].mlp.state_dict() for each in (model, expected))
+    torch.testing.assert_close(ours, theirs, rtol=2**-8, atol=0, check_device=False)
+    assert chain_of(model).endswith("n route Enr n")
 
 
 def test_experts_of_another_shape_are_refused(tmp_path):

@@ -45,6 +45,7 @@ _KV_CACHE = re.compile(
     r"(^|\.)(([qkv]|kv|prob|prob_output)_(scale|zero_point)|([qkv]+_proj|query_key_value|c_attn)\.output_(scale|zero_point))$"
 )
 _NORM_GAIN = "rms_norm.weight"
+_ROUTER_BIAS = ".e_score_correction_bias"  # it lies beside a router's weight, but has no part in the product
 
 
 class Layer(NamedTuple):
@@ -113,7 +114,7 @@ class Checkpoint:
         }
         self.tensors = sorted(self.kv_cache_scales)
         for name in names:
-            if (layer := self._owner(name)) is None:
+            if (layer := self._owner(name)) is None or name.endswith(_ROUTER_BIAS):
                 self.tensors.append(name)
             else:
                 self.layers[layer].add(name.removeprefix(f"{layer}."))

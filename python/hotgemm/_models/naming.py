@@ -54,8 +54,7 @@ class Names:
                     self._refuse(layer, f"stacks or reshapes it into {key}, as models do with their experts")
                 source.sources[layer], places = pattern, source.places
             for place in places:
-                module = self._modules.get(place)
-                if module is None or not (isinstance(module, nn.Linear) or layers.is_linear(module)):
+                if place not in self._modules or not _multiplies_by_its_weight(self._modules[place]):
                     model_name = type(self._model).__name__
                     raise ValueError(
                         f"hotgemm: the checkpoint's quantized layer {layer} is no nn.Linear of {model_name}"
@@ -122,6 +121,12 @@ class Names:
         """The end of a path, from the first module that the model lacks."""
         path = place.split(".")
         return next((path[i:] for i in range(len(path)) if ".".join(path[: i + 1]) not in self._modules), [])
+
+
+def _multiplies_by_its_weight(module: nn.Module) -> bool:
+    """Routers were linear layers until transformers 5, so some writers have quantized them."""
+    is_router = type(module).__name__.endswith("Router") and "weight" in module._parameters
+    return is_router or isinstance(module, nn.Linear) or layers.is_linear(module)
 
 
 def untie(model: PreTrainedModel, places: Collection[str]) -> None:

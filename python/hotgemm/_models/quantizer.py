@@ -20,10 +20,10 @@ from .._checkpoints import native
 from .._checkpoints.checkpoint import Checkpoint
 from .._checkpoints.layer import key_of
 from . import naming
-from .layers import QuantizedLinear
+from .layers import QuantizedLinear, is_linear
 from .quantized_experts import QuantizedExperts
 from .scaled_activation import ScaledActivation
-from .vacancies import ExpertsVacancy, LayerVacancy, wrong_shape
+from .vacancies import DenseVacancy, ExpertsVacancy, LayerVacancy, wrong_shape
 
 
 @register_quantization_config(native.METHOD)
@@ -74,7 +74,7 @@ class _Loading:
 
     def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
         self._model, self._checkpoint = model, checkpoint
-        self._vacancies: dict[str, LayerVacancy | ExpertsVacancy] = {}
+        self._vacancies: dict[str, LayerVacancy | DenseVacancy | ExpertsVacancy] = {}
         self._activations: dict[str, str] = {}
         self._shapes: dict[str, torch.Size] = {}
 
@@ -91,6 +91,9 @@ class _Loading:
         naming.untie(model, layers)
         modules = {place: model.get_submodule(place) for place in layers}
         for place, origin in layers.items():
+            if not _is_only_a_product(modules[place]):
+                self._vacancies[place] = DenseVacancy(modules[place], origin)
+                continue
             stored, parts = ([origin], 1) if isinstance(origin, str) else (origin.sources, len(origin.places))
             vacancy = LayerVacancy(modules[place], origin, sum(map(checkpoint.nbytes, stored)) // parts)
             self._vacancies[place] = vacancy
@@ -130,6 +133,10 @@ class _Loading:
         if list(scales.shape) not in [[size] for each in layers for size in each.shape]:
             raise wrong_shape(f"tensor {key}", layers[-1].shape[1:], scales.shape)
         self._model.set_submodule(place, ScaledActivation(self._model.get_submodule(place), scales).eval())
+
+
+def _is_only_a_product(module: nn.Module) -> bool:
+    return is_linear(module) or type(module).forward is nn.Linear.forward
 
 
 def check_shapes(model: nn.Module, shapes: dict[str, torch.Size]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .._checkpoints.checkpoint import Checkpoint
+from .._checkpoints.checkpoint import Checkpoint, Layer
 from .._quantized.fields import ceil_div
 from .._quantized.formats import BLOCK
 from . import experts, layers
@@ -22,8 +22,9 @@ from .quantized_experts import QuantizedExperts
 
 
 class LayerVacancy(nn.Module):
+    """It takes a linear layer's place in the model."""
+
     room: Tensor
-    kept: nn.Linear | None
 
     def __init__(self, layer: Any, source: str | Conversion, nbytes: int) -> None:
         super().__init__()
@@ -33,37 +34,15 @@ class LayerVacancy(nn.Module):
         self.out_features, self.in_features = self.shape
         # Some models initialize these from the parent module. They are on the meta device, and are no parameters.
         self.weight, self.bias = layer.weight.detach(), layer.bias.detach() if self.has_bias else None
-        # A subclass with a forward of its own, such as a router, computes something else, so it gets its matrix.
-        is_plain = type(layer).forward is nn.Linear.forward or layers.is_linear(layer)
-        vars(self)["kept"] = None if is_plain else layer
-        _make_room(self, nbytes if is_plain else layer.weight.nbytes)
+        _make_room(self, nbytes)
 
     def fill(self, place: str, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
-        source = self.source
-        name = source if isinstance(source, str) else place
-        device = _leave_room(self, name)
-        weight, bias, norm = (
-            checkpoint.layer(source, device, place)
-            if isinstance(source, str)
-            else source.layer(place, model, checkpoint, device)
-        )
-        if list(weight.shape) != self.shape:
-            raise wrong_shape(f"layer {name}", self.shape, weight.shape)
-        if bias is None and self.has_bias:
-            raise ValueError(f"hotgemm: the checkpoint's tensor {name}.bias is missing")
-        layer: nn.Linear
-        if self.kept is None:
-            dense = nn.Linear(self.shape[1], self.shape[0], bias=False, device="meta")
-            layer = QuantizedLinear.replacing(dense, weight.to(self.dtype))
-            if self.is_transposed:
-                layers.save_transposed(layer)
-        elif norm is None:
-            layer = self.kept
-            layer.weight = nn.Parameter(weight.dequantize(self.dtype))
-            checkpoint.note(f"Each {type(layer).__name__} was dequantized, since it has a forward of its own.")
-        else:
-            raise ValueError(f"hotgemm: the checkpoint's layer {name} has a norm, which its class would not apply")
-        if bias is not None and (self.has_bias or bias.any()):  # AutoGPTQ gives every layer a bias, of zeros
+        weight, bias, norm = _read(self, self.source, self.shape, place, model, checkpoint)
+        dense = nn.Linear(self.shape[1], self.shape[0], bias=False, device="meta")
+        layer = QuantizedLinear.replacing(dense, weight.to(self.dtype))
+        if self.is_transposed:
+            layers.save_transposed(layer)
+        if bias is not None:
             layer.bias = nn.Parameter(bias.to(self.dtype))
         if norm is not None:
             layer.rms_norm = nn.RMSNorm(self.shape[1], eps=norm[1], device="meta")
@@ -75,6 +54,28 @@ class LayerVacancy(nn.Module):
         model.set_submodule(place, layer.eval())
 
 
+class DenseVacancy:
+    """For a module with a `forward` of its own, such as a router. It stays in the model, and gets a dense matrix."""
+
+    def __init__(self, module: Any, source: str | Conversion) -> None:
+        self._module, self._source = module, source
+        self._names = [name for name in ("weight", "bias") if module._parameters.get(name) is not None]
+        _hide(module, self._names)
+        _make_room(module, module.weight.nbytes)
+
+    def fill(self, place: str, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+        module, dtype, kind = self._module, self._module.weight.dtype, type(self._module).__name__
+        weight, bias, norm = _read(module, self._source, list(module.weight.shape), place, model, checkpoint)
+        if norm is not None or (bias is not None and not hasattr(module, "bias")):
+            raise ValueError(f"hotgemm: the checkpoint gives {place} a norm or a bias, which a {kind} would not apply")
+        for name in self._names:
+            del vars(module)[name]
+        module.weight = nn.Parameter(weight.dequantize(dtype))
+        if bias is not None:
+            module.bias = nn.Parameter(bias.to(dtype))
+        checkpoint.note(f"Each {kind} was dequantized, since it has a forward of its own.")
+
+
 class ExpertsVacancy:
     """The module stays in the model, without its Parameters."""
 
@@ -82,8 +83,7 @@ class ExpertsVacancy:
         self._module, self._prefix, self._dtype = module, prefix, module.down_proj.dtype
         stacks = (getattr(module, name) for name in experts.stack_names(module))
         self._shapes = [list(each.mT.shape if module.is_transposed else each.shape) for each in stacks]
-        for name in experts.parameter_names(module):
-            vars(module)[name] = module._parameters.pop(name).detach()  # for the model's initializer
+        _hide(module, experts.parameter_names(module))
         _make_room(module, nbytes)
 
     def fill(self, place: str, model: PreTrainedModel, checkpoint: Checkpoint) -> None:
@@ -113,6 +113,37 @@ def wrong_shape(what: str, wanted: Sequence[int], found: Sequence[int]) -> Value
     return ValueError(
         f"hotgemm: the checkpoint's {what} must have shape {list(wanted)} by config.json, but has {list(found)}"
     )
+
+
+def _read(
+    module: nn.Module,
+    source: str | Conversion,
+    shape: list[int],
+    place: str,
+    model: PreTrainedModel,
+    checkpoint: Checkpoint,
+) -> Layer:
+    """The checkpoint's layer, on the device of the module's room."""
+    name = source if isinstance(source, str) else place
+    device, has_bias = _leave_room(module, name), getattr(module, "bias", None) is not None
+    weight, bias, norm = (
+        checkpoint.layer(source, device, place)
+        if isinstance(source, str)
+        else source.layer(place, model, checkpoint, device)
+    )
+    if list(weight.shape) != shape:
+        raise wrong_shape(f"layer {name}", shape, weight.shape)
+    if bias is None and has_bias:
+        raise ValueError(f"hotgemm: the checkpoint's tensor {name}.bias is missing")
+    if bias is not None and not has_bias and not bias.any():  # AutoGPTQ gives every layer a bias, of zeros
+        bias = None
+    return Layer(weight, bias, norm)
+
+
+def _hide(module: Any, names: Sequence[str]) -> None:
+    """transformers no longer looks for these Parameters in the checkpoint, but the model's initializer finds them."""
+    for name in names:
+        vars(module)[name] = module._parameters.pop(name).detach()
 
 
 def _make_room(module: nn.Module, nbytes: int) -> None:
