@@ -37,6 +37,7 @@ class Experts(writes.Promising, classes.Derived):
     """What dense and quantized experts share."""
 
     config: Any
+    has_gate: bool
     has_bias: bool
     is_transposed: bool
     is_concatenated: bool

@@ -204,8 +204,8 @@ def is_transposed(module: nn.Module) -> bool:
 
 def save_transposed(layer: nn.Module) -> None:
     """For a linear layer in a Conv1D's place. Should it become dense, its model must still find `[K, N]` in a file."""
-    layer.register_state_dict_post_hook(_transpose_saved)  # type: ignore[no-untyped-call]
-    layer.register_load_state_dict_pre_hook(_transpose_loaded)  # type: ignore[no-untyped-call]
+    layer.register_state_dict_post_hook(_transpose_saved)
+    layer.register_load_state_dict_pre_hook(_transpose_loaded)
 
 
 def _transpose_saved(layer: nn.Module, state: dict[str, Any], prefix: str, *ignored: object) -> None:
