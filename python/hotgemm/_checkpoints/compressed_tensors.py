@@ -26,7 +26,8 @@ class Reader:
         if settings.values.get("sparsity_config"):
             settings.section("sparsity_config").choice("format", "dense")
         settings.choice("moe_sparsity_config", None)
-        self._format = settings.choice("format", *_FORMATS, "mixed-precision")
+        self._settings = settings
+        settings.choice("format", *_FORMATS, "mixed-precision", "dense")  # the last if only the KV cache is quantized
         self._groups = settings.section("config_groups")
         self._has_kv_cache = settings.has("kv_cache_scheme")
         groups = [self._groups.section(name) for name in self._groups.values]
@@ -42,7 +43,7 @@ class Reader:
         is_cached = self._has_kv_cache and layer.name.endswith(("k_proj", "v_proj"))
         if group.has("output_activations") and not is_cached:
             group.refuse("output_activations", "null")
-        stored_as = group.choice("format", *_FORMATS, default=self._format)
+        stored_as = (group if group.has("format") else self._settings).choice("format", *_FORMATS)
         weights = group.section("weights")
         weights.choice(weights.first("sub_block_structure", "scale_block_structure"), None)
         weights.choice("dynamic", False, default=False)

@@ -71,15 +71,15 @@ class Reader:
         # hf_quant_config.json keeps the same keys one level down.
         is_nested = settings.has("quantization") and not settings.has("quant_algo")
         self._settings = settings.section("quantization") if is_nested else settings
-        self._algorithm = self._settings.choice("quant_algo", *_ALGORITHMS, _MIXED)
+        if self._settings.has("quant_algo"):  # it is null if only the KV cache is quantized
+            self._settings.choice("quant_algo", *_ALGORITHMS, _MIXED)
 
     def decode(self, layer: StoredLayer) -> Decoded:
-        algorithm, settings = self._algorithm, self._settings
-        if algorithm == _MIXED:
+        settings = self._settings
+        if settings.says("quant_algo", _MIXED):
             table = settings.section("quantized_layers")
             settings = table.section(table.first(*layer.names))
-            algorithm = settings.choice("quant_algo", *_ALGORITHMS)
-        plain = _ALGORITHMS[algorithm](layer, settings)
+        plain = _ALGORITHMS[settings.choice("quant_algo", *_ALGORITHMS)](layer, settings)
         is_x_kept = plain.header.traits.x is None
         activations.drop_scales(layer, activations.KEPT_IN_16_BITS if is_x_kept else activations.STATIC_SCALES)
         return Decoded(plain)
