@@ -148,6 +148,12 @@ def test_renamed_tensors_take_the_dtype_that_is_asked_for(tmp_path):
     assert {each.dtype for each in model.parameters() if each.is_floating_point()} == {torch.float16}
 
 
+def test_a_part_of_a_nested_config_can_be_changed(tmp_path):
+    build("llava").save_pretrained(tmp_path)
+    text = hotgemm.from_pretrained(tmp_path, text_config={"rms_norm_eps": 0.5}).config.text_config
+    assert (text.rms_norm_eps, text.hidden_size) == (0.5, TEXT["hidden_size"])
+
+
 def test_settings_may_use_the_models_names(tmp_path):
     expected = export(build("llava"), tmp_path, gptq)
     dynamic = {r"model\.language_model\.": {"group_size": 32}}

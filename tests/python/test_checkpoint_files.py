@@ -96,8 +96,9 @@ def test_one_file_may_have_any_name(single):
     assert_loads(single / "gptq_model-4bit-32g.safetensors")
 
 
-def test_a_weight_takes_the_dtype_of_the_model(single):
-    write_json(single / "config.json", {"dtype": "bfloat16", "text_config": {"quantization_config": gptq().settings}})
+@pytest.mark.parametrize(("outer", "inner"), [({"dtype": "bfloat16"}, {}), ({}, {"torch_dtype": "bfloat16"})])
+def test_a_weight_takes_the_dtype_of_the_model(single, outer, inner):
+    write_json(single / "config.json", outer | {"text_config": inner | {"quantization_config": gptq().settings}})
     assert hotgemm.load_checkpoint(single)[f"{LAYER}.weight"].dtype is torch.bfloat16
 
 
@@ -202,6 +203,8 @@ def test_a_missing_folder_is_named(tmp_path):
         (fp8_blocks(), "format", "float8_e5m2"),
         (fp8_blocks(), "weight_scale_semantics", "other"),
         (modelopt(), "quant_algo", "NVFP4_AWQ"),
+        (modelopt(), "quant_algo", None),
+        (w4a16(), "format", "dense"),
         (modelopt(), "quant_algo", "W8A8_SQ_PER_CHANNEL"),
         (bitnet().changed({"use_rms_norm": True}), "rms_norm_eps", -1),
         (awq(), "zero_point", False),

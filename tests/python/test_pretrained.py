@@ -265,7 +265,75 @@ def test_nothing_is_made_up_for_a_damaged_folder(folder, cause):
 def test_a_config_as_an_editor_saves_it(folder, encoding):
     expected = logits(hotgemm.from_pretrained(folder))
     (folder / "config.json").write_text((folder / "config.json").read_text(), encoding)
-    assert_same(logits(hotgemm.from_pretrained(folder)), expected)
+    assert_same(logits(hotgemm.from_pretrained(folder, use_cache=False)), expected)
+
+
+def test_a_folder_without_a_config_is_explained(tmp_path):
+    with pytest.raises(ValueError, match=r"has no config\.json$"):
+        hotgemm.from_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="open its base model"):
+        hotgemm.from_pretrained(tmp_path)
+
+
+def test_a_config_that_names_another_familys_class(tmp_path):
+    (original := tiny("cpu", "mistral", sliding_window=2)).save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config.update(architectures=["LlamaForCausalLM"]))
+    assert_same(logits(hotgemm.from_pretrained(tmp_path)), logits(original))
+
+
+def test_a_models_own_code_need_not_be_a_language_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    transformers.LlamaForSequenceClassification(tiny("cpu", tie_word_embeddings=True).config).save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text(
+        "import transformers\nclass Reward(transformers.LlamaForSequenceClassification): 0"
+    )
+    auto = transformers.AutoModelForSequenceClassification
+    monkeypatch.setattr(auto._model_mapping, "_extra_content", {})  # where transformers will register the class
+    edit_config(
+        tmp_path, lambda config: config.update(architectures=["Reward"], auto_map={auto.__name__: "own.Reward"})
+    )
+    assert type(hotgemm.from_pretrained(tmp_path, trust_remote_code=True)).__name__ == "Reward"
+
+
+def test_a_gguf_file_brings_its_own_config(tmp_path, monkeypatch):
+    """Only transformers' two readers are stood in for, since writing such a file needs another package."""
+    original = tiny("cpu")
+
+    def config_of(name, gguf_file, **ignored):
+        return {"tiny.gguf": original.config}[gguf_file]
+
+    def model_of(name, gguf_file, **ignored):
+        return {"tiny.gguf": original}[gguf_file], {"missing_keys": [], "mismatched_keys": []}
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", config_of)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", model_of)
+    model = hotgemm.from_pretrained(tmp_path, gguf_file="tiny.gguf", quantize="int8")
+    assert model.model.layers[0].mlp.up_proj.weight.format == "int8"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+        {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"},
+    ],
+    ids=lambda settings: settings["quant_method"],
+)
+def test_a_checkpoint_that_quantizes_only_its_kv_cache(settings, tmp_path):
+    (original := tiny("cpu")).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors | {"model.layers.0.self_attn.k_scale": torch.ones(1)})
+    edit_config(tmp_path, lambda config: config.update(quantization_config=settings))
+    assert_same(logits(hotgemm.from_pretrained(tmp_path)), logits(original))
+
+
+@pytest.mark.parametrize(("family", "part"), [("llama", "model.layers.1"), ("gpt_oss", "model.layers.0.mlp")])
+def test_a_model_of_which_only_a_part_was_given_to_accelerate(family, part, tmp_path):
+    model = tiny("cpu", family)
+    hotgemm.accelerate(model.get_submodule(part), quantize="int4")
+    model.save_pretrained(tmp_path)
+    assert_same(hotgemm.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
 def test_a_file_named_as_autogptq_names_it(tmp_path):

@@ -95,12 +95,15 @@ class Checkpoint:
             raise FileNotFoundError(f"hotgemm: there is no folder or file {path}")
         self._folder = path if path.is_dir() else path.parent
         model = settings.of_model(self._folder)
-        self._dtype = _DTYPES.get(str(model.values.get(model.first("dtype", "torch_dtype"))), torch.float16)
+        with_text = model.section("text_config").under(model)  # a vision-language model may say it only there
+        self._dtype = _DTYPES.get(str(with_text.values.get(with_text.first("dtype", "torch_dtype"))), torch.float16)
         found = settings.of_quantization(model, self._folder)
         self._reader = None if found is None else reader_for(found)
         self._shards = Shards(path)
         if found is None and any(name.endswith("_weight.blocks") for name in self._shards.names):
             self._reader = mxfp4.Reader(model)  # OpenAI's own files have no quantization_config
+        elif found is None and native.wrote(self._shards.names):
+            self._reader = native.Reader(settings.Settings({}, model.prefix))
         self._is_gpt_oss = model.says("model_type", "gpt_oss")
         self._is_llm_compressors = found is not None and compressed_tensors.is_llm_compressors(found)
         self._notes: dict[str, None] = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,11 @@ PARTS = {"header": "weight"} | {
 def stack_key(projection: str, name: str) -> str:
     """The same for a stack of experts, which is a parameter such as "down_proj" and no layer."""
     return projection + PARTS[name].removeprefix("weight")
+
+
+def wrote(keys: Iterable[str]) -> bool:
+    """The tensors show it where config.json does not, as when `accelerate` was given only a part of the model."""
+    return any(key.endswith((f".{PARTS['codes']}", stack_key("_proj", "codes"))) for key in keys)
 
 
 class Reader:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _json_files
-from .._checkpoints import settings
+from .._checkpoints import native, settings
 from .._checkpoints.checkpoint import reader_for
 from .._checkpoints.shards import Shards
 from .._quantized.formats import Format
@@ -20,10 +20,12 @@ from .report import grouped
 from .stored import Storing
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_CONFIG_ARGUMENTS = ("code_revision", "gguf_file", "trust_remote_code")  # which reading the config needs too
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 # transformers takes one quantizer at a time, and with one it neither replaces misfits nor shards as it otherwise does.
 _OTHER_WAYS_TO_LOAD = ("distributed_config", "gguf_file", "ignore_mismatched_sizes", "quantization_config", "tp_plan")
-_MUCH = 0.2
+_CAUSAL = "AutoModelForCausalLM"
+_MUCH = 0.2  # the share of the matrices' bytes that PyTorch may run without a warning
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
@@ -57,24 +59,24 @@ def from_pretrained(
 
     name = os.path.expanduser(name_or_path)  # noqa: PTH111  (a Path would drop the ./ that tells it from a hub name)
     hub = {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
-    folder = _folder(name, hub)
-    quantization = settings.of_quantization(settings.of_model(folder), folder)
-    config, arguments = _config(name, hub, _reencoded(folder) | arguments)
+    folder = None if arguments.get("gguf_file") else _folder(name, hub)  # a GGUF file holds its own settings
+    quantization = None if folder is None else settings.of_quantization(settings.of_model(folder), folder)
+    config, arguments = _config(name, folder, hub, arguments)
+    is_quantized = quantization is not None
     if quantization is not None:
         reader_for(quantization)  # refuses a method before any tensor is downloaded
+    if folder is not None and Path(name).is_dir():
+        is_quantized |= native.wrote(_checked_keys(folder, config, arguments, is_quantized=is_quantized))
+    if is_quantized:
         for holder in (config, config.get_text_config(decoder=True)):
             for key in _CONFIG_KEYS:
                 vars(holder).pop(key, None)
         config.quantization_config = HotgemmConfig().to_dict()
-    if Path(name).is_dir():
-        _check_files(folder, config, arguments)
-    rounds_while_loading = quantization is None and not any(arguments.get(key) for key in _OTHER_WAYS_TO_LOAD)
+    rounds_while_loading = not is_quantized and not any(arguments.get(key) for key in _OTHER_WAYS_TO_LOAD)
     if recipe is not None and rounds_while_loading:
         arguments["quantization_config"] = RoundingConfig(recipe.format, recipe.group_size, recipe.skip)
 
-    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-    is_remote = arguments.get("trust_remote_code") and getattr(config, "auto_map", None)
-    model_class: Any = transformers.AutoModelForCausalLM if named is None or is_remote else named
+    model_class = _model_class(transformers, config, trusts_its_code=bool(arguments.get("trust_remote_code")))
     reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}
     model, loading = model_class.from_pretrained(name, config=config, **arguments | reporting)
     # transformers has filled all of these at random.
@@ -98,23 +100,54 @@ def _count_quantized(model: Any) -> int:
     return sum(isinstance(each, Storing) for each in model.modules())
 
 
-def _config(name: str, hub: dict[str, Any], arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The configuration with the caller's changes to it, and the arguments that remain for the model."""
-    from huggingface_hub.errors import StrictDataclassError
-    from transformers import AutoConfig, PreTrainedConfig
+def _model_class(transformers: Any, config: Any, *, trusts_its_code: bool) -> Any:
+    """The class that the config names, or the auto class that leads to it."""
+    name = next(iter(config.architectures or ()), "")
+    own_code = (getattr(config, "auto_map", None) or {}) if trusts_its_code else {}
+    autos = [auto for auto in own_code if auto.startswith("AutoModel") and hasattr(transformers, auto)]
+    named = [auto for auto in autos if own_code[auto].endswith(f".{name}")]
+    if named or _CAUSAL in autos:
+        return getattr(transformers, named[0] if named and _CAUSAL not in named else _CAUSAL)
+    kind = getattr(transformers, name, None)
+    # A converted model often keeps the name of its former family. Its model_type then decides, as in transformers.
+    is_stale = name.endswith("ForCausalLM") and getattr(kind, "config_class", None) is not type(config)
+    if kind is None or (is_stale and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        return getattr(transformers, _CAUSAL)
+    return kind
 
-    rest = dict(arguments)
-    given = rest.pop("config", name)
-    if isinstance(given, PreTrainedConfig):
-        return copy.deepcopy(given), rest
-    try:
-        config = AutoConfig.from_pretrained(given or name, trust_remote_code=rest.get("trust_remote_code"), **hub)
-    except (StrictDataclassError, ArithmeticError, AttributeError, LookupError, TypeError) as error:
-        raise ValueError(f"hotgemm: transformers refuses the config.json of {given or name}: {error}") from error
+
+def _config(
+    name: str, folder: Path | None, hub: dict[str, Any], arguments: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The configuration with the caller's changes to it, and the arguments that remain for the model."""
+    from transformers import PreTrainedConfig
+
+    rest = ({} if folder is None else _reencoded(folder)) | arguments
+    config = rest.pop("config", None)
+    if isinstance(arguments.get("config"), PreTrainedConfig):
+        return copy.deepcopy(config), rest
+    if config is None and folder is not None and not (folder / "config.json").exists():
+        is_adapter = (folder / "adapter_config.json").exists()
+        advice = ". It holds an adapter: open its base model, and add the adapter with peft" if is_adapter else ""
+        raise ValueError(f"hotgemm: {folder} has no config.json{advice}")
+    if not isinstance(config, PreTrainedConfig):
+        config = _read_config(config or name, hub | {key: rest[key] for key in _CONFIG_ARGUMENTS if key in rest})
     for key in rest.keys() - {"dtype", "torch_dtype", "quantization_config"}:
         if hasattr(config, key):
-            setattr(config, key, rest.pop(key))
+            old, new = getattr(config, key), rest.pop(key)
+            is_partial = isinstance(old, PreTrainedConfig) and isinstance(new, dict)  # as text_config={...} may be
+            setattr(config, key, type(old)(**old.to_dict() | new) if is_partial else new)
     return config, rest
+
+
+def _read_config(name: str, arguments: dict[str, Any]) -> Any:
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(name, **arguments)
+    except (StrictDataclassError, ArithmeticError, AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"hotgemm: transformers refuses the config.json of {name}: {error}") from error
 
 
 def _reencoded(folder: Path) -> dict[str, Any]:
@@ -144,12 +177,17 @@ def _folder(name: str, hub: dict[str, Any]) -> Path:
     return Path(str(cached_file(name, "config.json", **hub))).parent
 
 
-def _check_files(folder: Path, config: Any, arguments: dict[str, Any]) -> None:
-    """Names a damaged file before transformers meets it, and points transformers at one with an unusual name."""
-    is_chosen = arguments.get("variant") or arguments.get("gguf_file") or arguments.get("use_safetensors") is False
-    if is_chosen or getattr(config, "transformers_weights", None):
-        return
-    if any((folder / name).exists() for name in _USUAL_FILES):
-        Shards(folder)
-    elif getattr(config, "quantization_config", None):  # AutoGPTQ names its file after the bits and the group size
-        config.transformers_weights = Shards(folder).entry.name
+def _checked_keys(folder: Path, config: Any, arguments: dict[str, Any], *, is_quantized: bool) -> list[str]:
+    """The tensors' names, unless the caller or the config has chosen other files.
+
+    It names a damaged file before transformers meets it, and points transformers at one with an unusual name.
+    """
+    if arguments.get("variant") or arguments.get("use_safetensors") is False:
+        return []
+    is_usual = any((folder / name).exists() for name in _USUAL_FILES)
+    if getattr(config, "transformers_weights", None) or not (is_usual or is_quantized):
+        return []
+    shards = Shards(folder)
+    if not is_usual:  # AutoGPTQ names its file after the bits and the group size
+        config.transformers_weights = shards.entry.name
+    return shards.names
