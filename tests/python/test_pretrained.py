@@ -343,6 +343,12 @@ def test_a_file_named_as_autogptq_names_it(tmp_path):
     assert error(logits(hotgemm.from_pretrained(tmp_path / "again")), expected) < 0.03
 
 
+def test_another_quantizers_config_is_refused(tmp_path):
+    save_quantized(tmp_path, fp8)
+    with pytest.raises(ValueError, match="omit quantization_config"):
+        hotgemm.from_pretrained(tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+
+
 def test_offloading_quantized_layers_is_refused(tmp_path):
     save_quantized(tmp_path, awq)
     with pytest.raises(ValueError, match="cannot be offloaded"):

@@ -68,6 +68,8 @@ def from_pretrained(
     if folder is not None and Path(name).is_dir():
         is_quantized |= native.wrote(_checked_keys(folder, config, arguments, is_quantized=is_quantized))
     if is_quantized:
+        if not isinstance(arguments.get("quantization_config"), HotgemmConfig | dict | None):
+            raise ValueError(f"hotgemm: {name} is quantized already, and is read as it is: omit quantization_config")
         for holder in (config, config.get_text_config(decoder=True)):
             for key in _CONFIG_KEYS:
                 vars(holder).pop(key, None)
