@@ -20,7 +20,7 @@ def middle(bits: int) -> int:
 
 
 def checked_bits(settings: Settings, *choices: int) -> int:
-    """Of a layer with GPTQ's tensors or AWQ's, whichever library wrote it."""
+    """The bits of a layer with GPTQ's tensors or AWQ's. It refuses the settings that would change their meaning."""
     bits: int = settings.choice(settings.first("bits", "w_bit", "wbits"), *choices)
     settings.choice("pack_dtype", "int32", "torch.int32", default="int32")
     settings.choice("data_type", "int", "int_sym", "int_asym", default="int")

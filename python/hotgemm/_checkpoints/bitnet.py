@@ -30,7 +30,7 @@ class Reader:
 
 
 def _take_values(layer: StoredLayer) -> Tensor:
-    """int8. An autobitlinear layer that was loaded and saved again holds its values unpacked, as floats."""
+    """The values as int8. An autobitlinear layer that was loaded and saved again holds them unpacked, as floats."""
     stored = layer.take("weight", [torch.uint8, *FLOATS], [None, None])
     if stored.dtype is torch.uint8:
         stored = torch.cat([(stored >> shift) & 3 for shift in range(0, 8, 2)]).view(torch.int8) - 1

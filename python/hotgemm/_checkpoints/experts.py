@@ -66,7 +66,7 @@ class ExpertsReader:
         return roles
 
     def _gate_up(self, roles: list[Role]) -> tuple[Tensor | QuantizedWeight, Tensor | None, int]:
-        """Also says how many rows of zeros gate and up each gained."""
+        """The first stack, its bias, and how many rows of zeros gate and up each gained."""
         halves = [self._matrices(role) for role in roles]
         if len({(len(each), matrix.weight.shape) for each in halves for matrix in each}) > 1:
             self._refuse("must have as many gate projections as up projections, all of one shape")

@@ -24,7 +24,7 @@ PARTS = {"header": "weight"} | {
 
 
 def stack_key(projection: str, name: str) -> str:
-    """The same for a stack of experts, which is a parameter such as "down_proj" and no layer."""
+    """Like `PARTS`, for a stack of experts, which is a parameter such as "down_proj" and no layer."""
     return projection + PARTS[name].removeprefix("weight")
 
 

@@ -113,7 +113,7 @@ def takeable(model: nn.Module, report: Report) -> dict[str, nn.Module]:
 
 
 def share_left(model: nn.Module) -> float:
-    """Of the bytes that are multiplied, those left to PyTorch. A layer on the CPU only waits to be moved."""
+    """The share of the matrices' bytes that PyTorch runs. Our layers on the CPU don't count: they may yet be moved."""
     matrices = [each for each in inventory.items(model) if each.is_matrix and not each.is_table]
     ours = _running(model)
     ours |= {each for each in model.modules() if isinstance(each, (Layer, Experts)) and each.weights()[0].is_cpu}
@@ -163,7 +163,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _quantize(model: nn.Module, modules: list[nn.Module], recipe: Recipe) -> dict[nn.Module, str]:
-    """Returns why each of the others keeps its weight."""
+    """Quantizes those of the modules that the recipe allows, and returns why each other one keeps its weight."""
     kept, chosen = recipe.exempt(model), []
     for module in modules:
         if isinstance(module, Storing) or module in kept:

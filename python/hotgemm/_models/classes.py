@@ -11,7 +11,7 @@ from torch import nn
 
 
 class Derived(nn.Module):
-    """The first base of a class that `derive` makes is one of ours, which has this base. The second is `original`."""
+    """The base of our mixins. `derive` makes a class from one of them, `ours`, and the module's `original` class."""
 
     ours: ClassVar[type[Derived]]
     original: ClassVar[type[nn.Module]]
@@ -53,12 +53,12 @@ def blank(ours: type[Derived], original: type[nn.Module]) -> nn.Module:
 
 
 def is_derived_further(module: Derived) -> bool:
-    """As FSDP does it."""
+    """Whether another library, such as FSDP, has given the module a subclass of the class that `derive` made."""
     return "original" not in vars(type(module))
 
 
 def change(module: nn.Module, kind: type[nn.Module]) -> None:
-    """A hook of the Accelerate library has kept the old class's `forward`, and leaves it behind when it is removed."""
+    """Changes a module's class, and rebinds the `forward` that a hook of the Accelerate library keeps on it."""
     state, old = vars(module), type(module).forward
     module.__class__ = kind
     for name in ("_old_forward", "forward"):

@@ -175,7 +175,7 @@ def activation(module: Any) -> _activations.Activation | None:
 
 
 def _normed(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """PyTorch takes one kernel for it if the dtypes agree."""
+    """PyTorch's own RMS norm is one kernel, but only if x and the gain have the same dtype."""
     return F.rms_norm(x, x.shape[-1:], gain, eps) if gain.dtype is x.dtype else unfused.rms_norm(x, gain, eps)
 
 

@@ -27,7 +27,7 @@ class Family(NamedTuple):
     gain: Literal["weight", "1 + weight"] = "weight"  # of its RMS norms
     scales_residual: bool = False  # whether each half's result is multiplied by the layer's `residual_multiplier`
     score: Literal["softmax", "sigmoid"] = "softmax"  # of its routers
-    has_more_steps: bool = False  # than the two halves; the layer's own `forward` then runs, on fused blocks
+    has_more_steps: bool = False  # if it is more than two halves, the layer's own `forward` runs, on fused blocks
 
 
 _LLAMA = Family()
@@ -111,7 +111,7 @@ def is_a(module: object, *roles: str) -> bool:
 
 
 def is_any_layer(module: object) -> bool:
-    """Of any family, whatever it calls them, and of a model's own code."""
+    """Whether it is a transformer's layer at all: in any family, known or not, or in a model's own code."""
     return any(each.__name__.endswith(("DecoderLayer", "GradientCheckpointingLayer")) for each in type(module).__mro__)
 
 

@@ -46,7 +46,7 @@ class _Plan(NamedTuple):
 
 
 class _Verdict(NamedTuple):
-    """What a call may do."""
+    """The sublayers that a call may use, and whether it may promise `constant_weight`."""
 
     attention: Sublayer | None
     feed_forward: Sublayer | None
@@ -198,7 +198,7 @@ class FusedHead(classes.Derived):
         return self.original.forward(classes.StandIn(self, children), *arguments, **keywords)
 
     def logits(self, x: Tensor) -> Any:
-        """From the last layer's output."""
+        """The final norm and `lm_head` as one product."""
         head, norm = self.lm_head, self.model.norm
         if devices.needs_narrowing(x):
             return head(norm(x))

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from . import experts
 from .stored import Storing
 
-_SMALL_BYTES = 2**20  # a matrix is small below this, unless it is more than the next share of its model
+# The report omits a matrix that is below both this size and this share of its model.
+_SMALL_BYTES = 2**20
 _SMALL_SHARE = 0.001
 
 

@@ -65,7 +65,7 @@ class HotgemmLinear(DenseLayer, nn.Linear):
 
 
 class HotgemmConv1D(DenseLayer, classes.Derived):
-    """The same for GPT-2's linear layer, whose weight is `[K, N]`."""
+    """Like `HotgemmLinear`, for GPT-2's linear layer, whose weight is `[K, N]`."""
 
     def forward(self, x: Tensor) -> Any:
         if not self.runs_our_kernels():
@@ -133,7 +133,7 @@ class QuantizedLinear(Storing, Layer, nn.Linear):
         return True
 
     def operands(self) -> tuple[QuantizedWeight, Tensor | None]:
-        """Of a layer that is not merged."""
+        """Only for a layer that is not merged, since `stored` would hold the other projections' rows too."""
         return self.stored, self._bias()
 
     def weights(self) -> list[Tensor]:
@@ -176,7 +176,7 @@ class QuantizedLinear(Storing, Layer, nn.Linear):
         return native.PARTS
 
     def _bytes(self) -> dict[str, Tensor]:
-        """Its rows' share."""
+        """Merged projections divide the bytes of `stored` by their rows, so that each byte is counted once."""
         first, last, rows = self.first_row, self.first_row + self.out_features, max(self.stored._header.n, 1)
         arrays = as_bytes(self.stored).items()
         return {name: octets[len(octets) * first // rows : len(octets) * last // rows] for name, octets in arrays}

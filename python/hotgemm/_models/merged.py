@@ -72,7 +72,7 @@ def is_view(parameter: Tensor) -> bool:
 
 
 def is_slice(parameter: Tensor) -> bool:
-    """As `_join` leaves it."""
+    """Whether its storage is a slice of another, as `_join` makes it. Such a storage cannot be resized."""
     return type(parameter) is nn.Parameter and not parameter.untyped_storage().resizable()
 
 

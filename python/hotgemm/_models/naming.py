@@ -21,7 +21,7 @@ _DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidd
 
 
 class Names:
-    """Of a model as transformers built it, before any layer is replaced."""
+    """Finds a checkpoint's layers in a model. It must be made before any of the model's layers is replaced."""
 
     def __init__(self, model: PreTrainedModel, rules: Sequence[WeightTransform]) -> None:
         self._model = model
@@ -108,7 +108,7 @@ class Names:
         return any(pattern.search(key) for pattern in self._ignored)
 
     def _is_in_unbuilt_part(self, place: str) -> bool:
-        """As a draft head is. A surplus layer or projection is not: it shows that config.json is wrong."""
+        """True in a part such as a draft head. A surplus layer or projection shows that config.json is wrong."""
         prefix = f"{self._model.base_model_prefix}."
         missing = min(map(self._missing_path, (place, prefix + place, place.removeprefix(prefix))), key=len)
         if missing and missing[0].isdigit():

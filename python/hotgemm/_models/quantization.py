@@ -101,7 +101,7 @@ class Recipe:
 
 
 def weight_names(module: nn.Module) -> tuple[str, ...]:
-    """Of a linear layer or of experts."""
+    """The names of the Parameters that are quantized in a linear layer or in a layer of experts."""
     return experts.stack_names(module) if experts.is_experts(module) else ("weight",)
 
 

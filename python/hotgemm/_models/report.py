@@ -10,12 +10,14 @@ _NAMES_SHOWN = 8
 
 @dataclass(repr=False)
 class Report:
-    """Attributes:
-    changed: By the name of each module, what was done to it.
-    left: By the name of each module or matrix, why it was left. A layer that is partly fused is in both.
-    share: The part of the weights' bytes that hotgemm runs, from 0 to 1.
-    bytes_before: What all weights took before the call.
-    bytes_after: What they take now.
+    """The outcome of `accelerate` or `restore`, which prints as a summary.
+
+    Attributes:
+        changed: By the name of each module, what was done to it.
+        left: By the name of each module or matrix, why it was left. A layer that is partly fused is in both.
+        share: The part of the weights' bytes that hotgemm runs, from 0 to 1.
+        bytes_before: What all weights took before the call.
+        bytes_after: What they take now.
     """
 
     changed: dict[str, str] = field(default_factory=dict)

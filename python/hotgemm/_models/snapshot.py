@@ -16,14 +16,14 @@ _version = operator.attrgetter("_version")
 
 
 class Snapshot:
-    """Of the modules' classes, children, hooks and Parameters, and of where those lie and how often they were written.
+    """Records the modules' classes, children, hooks and Parameters, and each Parameter's address and version.
 
     It keeps their memory alive, so that no other tensor can come to have the same address.
     """
 
     @staticmethod
     def of(parent: nn.Module, descendants: Sequence[nn.Module]) -> Snapshot | None:
-        """Of these and all the parent's children. None if a tensor is only lent, as by `functional_call`."""
+        """Covers the parent's children and these. None while `functional_call` or the like has replaced a Parameter."""
         modules = list(dict.fromkeys([*parent.children(), *descendants]))
         weights = [weight for each in modules for weight in each._parameters.values() if weight is not None]
         return Snapshot(parent, modules) if all(type(each) is nn.Parameter for each in weights) else None

@@ -46,7 +46,7 @@ class Storing(writes.Promising):
             delattr(self, name)
 
     def _follow_buffers(self, device: torch.device) -> None:
-        """A device map or FSDP may have moved them there, without `to`."""
+        """Moves the weights to `device` if a device map or FSDP has moved their buffers there, without `to`."""
         if any(buffer.device == device for name, buffer in self.named_buffers() if name.startswith(_BYTES)):
             for name, weight in self.quantized().items():
                 setattr(self, name, weight.to(device))

@@ -63,9 +63,11 @@ class Half:
 
 
 class Sublayer(ABC):
-    """Attributes:
-    parts: The modules that it stands for, and does not call.
-    notes: What it could not fuse.
+    """A fused half of a layer.
+
+    Attributes:
+        parts: The modules that it stands for, and does not call.
+        notes: What it could not fuse.
     """
 
     def __init__(self, layer: nn.Module, half: Half, known: Sequence[Merged]) -> None:

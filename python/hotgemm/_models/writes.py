@@ -29,7 +29,7 @@ def has_pre_hooks(module: nn.Module) -> bool:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """That is how offloading hooks a module. So does a `device_map`, but its hook only moves inputs, and is let be."""
+    """Whether `forward` was replaced on the module, as for offloading. A hook that only moves inputs doesn't count."""
     state = module.__dict__
     if "forward" not in state:
         return False
@@ -55,7 +55,7 @@ def is_under_fsdp(module: nn.Module) -> bool:
 
 
 def counts_writes(tensor: Tensor) -> bool:
-    """One that was made in inference mode does not, even after it has been given other `data`."""
+    """Whether it has a version counter. One made in inference mode has none, even after it gets other `data`."""
     try:
         return tensor._version >= 0
     except RuntimeError:
