@@ -80,6 +80,12 @@ def test_gradients_under_autocast(device):
     assert_same(torch.autograd.grad(compiled(loss)(*leaves), leaves), torch.autograd.grad(loss(*leaves), leaves))
 
 
+def test_a_wrong_call_keeps_its_message(kernels):
+    x = whole(8, 8, device=kernels)
+    with pytest.raises(RuntimeError, match="weight must be on"):
+        compiled(hotgemm.linear)(x, x.to("meta"))
+
+
 def test_options_around_a_compiled_function_reach_it(kernels):
     x = whole(8, 8, device=kernels)
     fast, flags = compiled_recording_flags(lambda x: hotgemm.linear(x, x))

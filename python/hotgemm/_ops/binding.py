@@ -145,7 +145,8 @@ def _call(operators: tuple[Any, Any], out: Tensor | None, arguments: tuple[Any, 
         (writing if is_dynamo_compiling() else writing._op)(out, *arguments)
     except RuntimeError as error:
         _raise_if_out_of_memory(error)
-        _check_tensors(returning, out, arguments)
+        if not is_dynamo_compiling():  # Dynamo cannot read a schema, and would report that in place of the error
+            _check_tensors(returning, out, arguments)
         raise
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)  # so that autograd notices, if it has saved this tensor
