@@ -28,7 +28,10 @@ WRONG_LINEAR = {
         lambda x, weight, out: {"weight": weight[None]},
         r"weight must have shape \[N, K\].*\[1, 16, 32\]",
     ),
-    "bias's dtype": (lambda x, weight, out: {"bias": out[0].double()}, "bias must be .*float16.*float32.*float64"),
+    "bias's dtype": (
+        lambda x, weight, out: {"bias": out[0].double()},
+        r"bias must be (torch\.)?float16.*float32.*float64",
+    ),
 }
 WRONG_FOR_KERNELS = {
     "out overlaps x": (lambda x, weight, out: {"out": x[:, :16]}, "overlap"),

@@ -105,7 +105,7 @@ class Checkpoint:
         elif found is None and native.wrote(self._shards.names):
             self._reader = native.Reader(settings.Settings({}, model.prefix))
         self._is_gpt_oss = model.says("model_type", "gpt_oss")
-        self._is_llm_compressors = found is not None and compressed_tensors.is_llm_compressors(found)
+        self._is_from_llm_compressor = found is not None and compressed_tensors.is_from_llm_compressor(found)
         self._notes: dict[str, None] = {}
         self.kv_cache_scales = set(filter(_KV_CACHE.search, self._shards.names))
         names = [name for name in self._shards.names if name not in self.kv_cache_scales]
@@ -165,7 +165,7 @@ class Checkpoint:
             _checked(device),
             self._dtype,
             self._is_gpt_oss,
-            self._is_llm_compressors,
+            self._is_from_llm_compressor,
             name_in_model,
         ).read()
 

@@ -68,7 +68,7 @@ class Reader:
         return fitting[0]
 
 
-def is_llm_compressors(settings: Settings) -> bool:
+def is_from_llm_compressor(settings: Settings) -> bool:
     """AutoRound writes this format too, and says so."""
     return settings.says("quant_method", METHOD) and not settings.says("provider", "auto-round")
 

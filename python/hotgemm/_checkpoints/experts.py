@@ -41,7 +41,7 @@ class ExpertsReader:
     device: torch.device
     dtype: torch.dtype
     is_gpt_oss: bool
-    is_llm_compressors: bool
+    is_from_llm_compressor: bool
     name_in_model: str | None
 
     def read(self) -> Experts:
@@ -85,7 +85,9 @@ class ExpertsReader:
         if "gate_up" not in self.stored.roles:
             # llm-compressor cuts the alternating matrix in two, and calls the halves gate and up. AutoRound sorts the
             # rows first, and so did the versions of llm-compressor that nested "experts" in "experts".
-            return self.is_gpt_oss and self.is_llm_compressors and not self.stored.prefix.endswith("experts.experts")
+            return (
+                self.is_gpt_oss and self.is_from_llm_compressor and not self.stored.prefix.endswith("experts.experts")
+            )
         keys = [part for each in self.stored.projections for part in each.keys]
         return (self.is_gpt_oss or mxfp4.BLOCKS in keys) and native.PARTS["codes"] not in keys
 

@@ -205,15 +205,15 @@ def is_transposed(module: nn.Module) -> bool:
 def save_transposed(layer: nn.Module) -> None:
     """For a linear layer in a Conv1D's place. Should it become dense, its model must still find `[K, N]` in a file."""
     layer.register_state_dict_post_hook(_transpose_saved)
-    layer.register_load_state_dict_pre_hook(_transpose_loaded)
+    layer.register_load_state_dict_pre_hook(_transpose_dense_weight)
 
 
 def _transpose_saved(layer: nn.Module, state: dict[str, Any], prefix: str, *ignored: object) -> None:
     if not isinstance(state.get(f"{prefix}weight"), nn.Parameter):  # `keep_vars` asks for the Parameter itself
-        _transpose_loaded(layer, state, prefix)
+        _transpose_dense_weight(layer, state, prefix)
 
 
-def _transpose_loaded(layer: nn.Module, state: dict[str, Any], prefix: str, *ignored: object) -> None:
+def _transpose_dense_weight(layer: nn.Module, state: dict[str, Any], prefix: str, *ignored: object) -> None:
     if not isinstance(layer, QuantizedLinear) and (key := f"{prefix}weight") in state:
         state[key] = state[key].t().contiguous()
 

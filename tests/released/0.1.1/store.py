@@ -1,4 +1,4 @@
-"""Wrote the files of stored/ that hold kernels' bytes or merged layers, with version 0.1.1 on the twin."""
+"""`store.py FOLDER` wrote the files of stored/ that hold kernels' bytes or merged layers, with 0.1.1 on the twin."""
 
 import copy
 import os
