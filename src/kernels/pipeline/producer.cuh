@@ -146,7 +146,7 @@ HOTGEMM_DEVICE void run_tma_producer(int warp, const Params& p, Ring ring, const
   } else if (!F::format().has_inner_scales() || warp == kXOperand) {
     produce<kStep.x_slabs>(kXOperand, p, ring, scheduler);
   } else {
-    produce<1>(kScaleOperand, p, ring, scheduler);
+    produce<1, F::format().has_blocks()>(kScaleOperand, p, ring, scheduler);
   }
   if (scheduler.multicast().count > 1) ring.drain();
 }

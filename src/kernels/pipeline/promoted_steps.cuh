@@ -92,15 +92,12 @@ class PromotedSteps {
         ptx::pin(factors[i].y);
       }
     }
-    const bool last_reads = kBlocks && m == kMRepeat - 1;
-    if (last_reads && kEarly == kFragments) fence_stage_reads<F>();
     ptx::wgmma_wait<0>();
     partial.pin();
     first_tokens<kWidth>(sums[m]).for_each([&](float& sum, int i, int e) {
       sum = fmaf(partial.fragments[i][e], e % 2 == 0 ? factors[i].x : factors[i].y, sum);
       if (e == 3 && i + kEarly < kFragments) factors[(i + kEarly) % kFragments] = factors_of(i + kEarly);
     });
-    if (last_reads && kEarly < kFragments) fence_stage_reads<F>();
   }
 
   const ConsumerContext context_;

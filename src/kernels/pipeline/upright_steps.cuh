@@ -66,10 +66,7 @@ class UprightBlockSteps {
         factor = ptx::load_shared<float>(stage + x_scales_ + 4 * (m * kRepeatRows + i / 2 * 8)) * block_scales_[i % 2];
         ptx::pin(factor);
       }
-      if (m == kMRepeat - 1) {
-        fence_stage_reads<F>();
-        fetch_block_scales(next_step);
-      }
+      if (m == kMRepeat - 1) fetch_block_scales(next_step);
       ptx::wgmma_wait<0>();
       partial_.pin();
       sums[m].for_each([&](float& sum, int fragment, int e) {
