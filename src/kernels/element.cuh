@@ -20,16 +20,29 @@ HOTGEMM_DEVICE uint32_t round_pair(float low, float high, int dtype) {
   return dtype == HOTGEMM_F16 ? ptx::round_pair<f16>(low, high) : ptx::round_pair<bf16>(low, high);
 }
 
+// Widening waits for the load. So elements that should be in flight together are loaded as bits first.
+HOTGEMM_DEVICE uint32_t load_bits(const uint8_t* from, int dtype) {
+  return dtype == HOTGEMM_F32 ? ptx::load_global<uint32_t>(from) : ptx::load_global<uint16_t>(from);
+}
+
+HOTGEMM_DEVICE float widen_bits(uint32_t bits, int dtype) {
+  const float narrow = widen(static_cast<uint16_t>(bits), dtype);
+  return dtype == HOTGEMM_F32 ? ptx::float_of(bits) : narrow;
+}
+
 HOTGEMM_DEVICE float load_element(const Matrix& matrix, int batch, int row, int column) {
   const uint8_t* from = address_of(matrix, batch, row, column);
   if (matrix.dtype == HOTGEMM_F32) return ptx::load_global<float>(from);
   return widen(ptx::load_global<uint16_t>(from), matrix.dtype);
 }
 
+HOTGEMM_DEVICE void store_element(uint8_t* to, int dtype, float value) {
+  if (dtype == HOTGEMM_F32) return ptx::store_global(to, value);
+  ptx::store_global(to, static_cast<uint16_t>(round_pair(value, 0, dtype)));
+}
+
 HOTGEMM_DEVICE void store_element(const Matrix& matrix, int row, int column, float value) {
-  uint8_t* to = address_of(matrix, 0, row, column);
-  if (matrix.dtype == HOTGEMM_F32) return ptx::store_global(to, value);
-  ptx::store_global(to, static_cast<uint16_t>(round_pair(value, 0, matrix.dtype)));
+  store_element(address_of(matrix, 0, row, column), matrix.dtype, value);
 }
 
 // An element of ids or offsets. It comes from L2, so a settled routing may be read before the wait.

@@ -53,6 +53,9 @@ void prepare(const Call& call, const Operands& operands) {
   constexpr int kPrefetchedBytes = 4 << 20;
   const RawX& raw = operands.raw;
   const Scratch& scratch = call.plan.scratch;
+  // The thread count fixes the order of the norm's sum, so it follows from K alone.
+  const int threads = std::min(round_up(ceil_div(call.shape.k, 16), kWarpThreads), kPrepareMaxThreads);
+  const int lap_columns = 8 * prepare_runs(call.shape.raw_x_regular) * threads;
   const PrepareParams params{raw,
                              call.scratch + scratch.prepared_x.offset,
                              reinterpret_cast<float*>(call.scratch + scratch.x_scales.offset),
@@ -60,13 +63,12 @@ void prepare(const Call& call, const Operands& operands) {
                              Divisor(call.shape.m),
                              call.shape.x_rows(),
                              static_cast<int>(scratch.x_scales.row_bytes / 4),
+                             ceil_div(round_up(call.shape.k, kScaleBlock), lap_columns),
                              static_cast<int>(ceil_div(kPrefetchedBytes, 2 * int64_t{call.shape.k} + 1)),
                              !call.shape.grouping || call.dispatch.routing.settled,
                              raw.order != nullptr ? call.dispatch.slot_experts : nullptr,
                              call.dispatch.source,
                              operands.inner_scales.expert_words};
-  // The thread count fixes the order of the norm's sum, so it follows from K alone.
-  const int threads = std::min(round_up(ceil_div(call.shape.k, 16), kWarpThreads), kPrepareMaxThreads);
   // Starting a block of one warp takes longer than its row's bytes do, and a layer of experts has many such rows.
   const int blocks = threads == kWarpThreads ? std::min(params.all_tokens, 32 * call.device.sms) : params.all_tokens;
   driver::launch(prepare_kernel(call.shape.format->x_quantization(), call.shape.raw_x_regular ? raw.x.dtype : 0),
@@ -125,7 +127,9 @@ Operands stage_operands(const Call& call) {
   const Shape& shape = call.shape;
   const Scratch& scratch = call.plan.scratch;
   Operands operands{};
-  operands.raw = {call.problem.x, call.problem.norm_gain, nullptr, shape.k, call.problem.norm_epsilon};
+  operands.raw = {
+      call.problem.x,           call.problem.norm_gain, nullptr, shape.k, 1 / static_cast<float>(std::max(shape.k, 1)),
+      call.problem.norm_epsilon};
   if (shape.format->is_quantized()) {
     find_packed_parts(call, operands);
   } else if (scratch.relaid_weight) {

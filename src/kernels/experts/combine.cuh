@@ -17,7 +17,10 @@ class Combiner {
   HOTGEMM_DEVICE Combiner(const CombineParams& p, int64_t chunk)
       : p_(p),
         token_(static_cast<int>(chunk / p.chunks_per_token)),
-        column_(static_cast<int>(chunk % p.chunks_per_token) * kCombineColumns + 8 * lane_index()) {
+        column_(static_cast<int>(chunk % p.chunks_per_token) * kCombineColumns + 8 * lane_index()),
+        weight_(kept(address_of(p.weights, 0, token_, lane_index()))),
+        residual_(kept(address_of(p.residual, 0, token_, column_))),
+        out_(kept(address_of(p.out, 0, token_, column_))) {
     const int slot = lane_index();
     if (slot >= p.top_k) return;
     if (p.positions != nullptr) {
@@ -28,9 +31,9 @@ class Combiner {
   }
 
   HOTGEMM_DEVICE void run() {
-    const float weight = position_ >= 0 ? load_element(p_.weights, 0, token_, lane_index()) : 0;
+    const uint32_t weight_bits = position_ >= 0 ? load_bits(weight_, p_.weights.dtype) : 0;
     const bool inside = column_ < p_.columns, adds = p_.residual.data != nullptr;
-    const uint4 residual = inside && adds && p_.regular ? ptx::load_global<uint4>(run_of(p_.residual)) : uint4{};
+    const uint4 residual = inside && adds && p_.regular ? ptx::load_global<uint4>(residual_) : uint4{};
 #pragma unroll 1
     for (int first = 0; first < p_.top_k; first += kBatch) {
       uint4 results[kBatch];
@@ -40,6 +43,7 @@ class Combiner {
         const uint8_t* from = p_.results + position * p_.result_bytes + int64_t{2} * column_;
         results[i] = inside && position >= 0 ? ptx::load_global<uint4>(from) : uint4{};
       }
+      const float weight = widen_bits(kept(weight_bits), p_.weights.dtype);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) add(results[i], ptx::shuffle(weight, first + i));
     }
@@ -47,7 +51,7 @@ class Combiner {
     if (p_.regular) {
       add(residual, 1);
       const auto pair = [&](int i) { return ptx::round_pair<T>(sums_[i], sums_[i + 1]); };
-      return ptx::store_global(run_of(p_.out), uint4{pair(0), pair(2), pair(4), pair(6)});
+      return ptx::store_global(out_, uint4{pair(0), pair(2), pair(4), pair(6)});
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -60,10 +64,6 @@ class Combiner {
  private:
   static constexpr int kBatch = 8;  // slots whose loads are in flight together
 
-  [[nodiscard]] HOTGEMM_DEVICE uint8_t* run_of(const Matrix& matrix) const {
-    return address_of(matrix, 0, token_, column_);
-  }
-
   HOTGEMM_DEVICE void add(const uint4& run, float weight) {
     const uint32_t words[4] = {run.x, run.y, run.z, run.w};
 #pragma unroll
@@ -74,12 +74,15 @@ class Combiner {
 
   const CombineParams& p_;
   const int token_, column_;
+  const uint8_t *const weight_, *const residual_;
+  uint8_t* const out_;
   int position_ = -1;
   float sums_[8] = {};
 };
 
+// The bound of six blocks leaves the compiler the registers to have a batch of slots in flight together.
 template <class T>
-__global__ void __launch_bounds__(kCombineWarps* kWarpThreads) combine(const __grid_constant__ CombineParams p) {
+__global__ void __launch_bounds__(kCombineWarps* kWarpThreads, 6) combine(const __grid_constant__ CombineParams p) {
   warm_params(p, p.results);
   const int64_t warps = int64_t{ptx::grid_blocks()} * kCombineWarps;
 #pragma unroll 1

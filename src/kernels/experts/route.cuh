@@ -6,6 +6,7 @@
 
 #include "kernels/element.cuh"
 #include "kernels/experts/params.h"
+#include "kernels/lanes.cuh"
 #include "kernels/warm_params.cuh"
 
 namespace hotgemm {
@@ -18,12 +19,6 @@ HOTGEMM_DEVICE uint32_t key_of(float value) {
 }
 
 HOTGEMM_DEVICE float value_of(uint32_t key) { return ptx::float_of(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key); }
-
-HOTGEMM_DEVICE float warp_sum(float value) {
-#pragma unroll
-  for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) value += ptx::shuffle_xor(value, distance);
-  return value;
-}
 
 // The keys of a warp's candidates, kPerLane to a lane.
 template <int kPerLane>
@@ -55,21 +50,30 @@ struct Candidates {
 template <int kPerLane>
 class Router {
  public:
-  HOTGEMM_DEVICE Router(const hotgemm_route_problem& p, int token) : p_(p), token_(token) {}
+  // It may come before the wait for the previous kernel.
+  HOTGEMM_DEVICE Router(const hotgemm_route_problem& p, int token)
+      : p_(p),
+        logits_(kept(address_of(p.logits, 0, token, 0))),
+        id_(kept(static_cast<int*>(p.ids.data) + token * p.ids.row_stride + lane_index() * p.ids.column_stride)),
+        weight_(kept(address_of(p.weights, 0, token, lane_index()))) {
+    ptx::prefetch_l2(logits_);  // or the compiler works out the address after the wait
+  }
 
   HOTGEMM_DEVICE void run() {
-    float biases[kPerLane];
+    uint32_t logits[kPerLane], biases[kPerLane] = {};
+    load_row(logits, p_.logits, logits_);
+    if (p_.bias.data != nullptr) load_row(biases, p_.bias, static_cast<const uint8_t*>(p_.bias.data));
     for_each([&](int i, int expert) {
-      const bool exists = expert < p_.experts;
-      scores_[i] = exists ? load_element(p_.logits, 0, token_, expert) : -INFINITY;
-      biases[i] = exists && p_.bias.data != nullptr ? load_element(p_.bias, 0, 0, expert) : 0;
+      scores_[i] = expert < p_.experts ? widen_bits(logits[i], p_.logits.dtype) : -INFINITY;
     });
     if (p_.score == HOTGEMM_SOFTMAX) {
       softmax();
     } else {
       for_each([&](int i, int) { scores_[i] = 1 / (1 + expf(-scores_[i])); });
     }
-    for_each([&](int i, int expert) { experts_.keys[i] = expert < p_.experts ? key_of(scores_[i] + biases[i]) : 0; });
+    for_each([&](int i, int expert) {
+      experts_.keys[i] = expert < p_.experts ? key_of(scores_[i] + widen_bits(biases[i], p_.bias.dtype)) : 0;
+    });
     if (p_.groups != 0) drop_weak_groups();
     choose();
   }
@@ -81,13 +85,26 @@ class Router {
     for (int i = 0; i < kPerLane; ++i) f(i, i * kWarpThreads + lane_index());
   }
 
+  // The dtype is settled first, so that all loads are in flight together.
+  HOTGEMM_DEVICE void load_row(uint32_t (&bits)[kPerLane], const Matrix& matrix, const uint8_t* row) const {
+    const auto load_as = [&](auto word) {
+      const int64_t stride = matrix.column_stride * int{sizeof(word)};
+      const uint8_t* from = row + lane_index() * stride;
+      for_each([&](int i, int expert) {
+        bits[i] = expert < p_.experts ? ptx::load_global<decltype(word)>(from) : 0;
+        from = kept(from + kWarpThreads * stride);
+      });
+    };
+    matrix.dtype == HOTGEMM_F32 ? load_as(uint32_t{}) : load_as(uint16_t{});
+  }
+
   HOTGEMM_DEVICE void softmax() {
     uint32_t largest = 0;
     for_each([&](int i, int) { largest = greater(largest, key_of(scores_[i])); });
     const float shift = value_of(ptx::warp_max(largest));
     float sum = 0;
     for_each([&](int i, int) { sum += scores_[i] = expf(scores_[i] - shift); });
-    const float factor = 1 / warp_sum(sum);
+    const float factor = 1 / sum_of_lanes(sum);
     for_each([&](int i, int) { scores_[i] *= factor; });
   }
 
@@ -127,15 +144,17 @@ class Router {
       const float score = ptx::shuffle(scores_[i], id % kWarpThreads);
       if (has_slot && id / kWarpThreads == i) weight = score;
     });
-    if (p_.renormalize != 0) weight /= warp_sum(weight) + 1e-20F;  // every sigmoid may have underflowed
+    if (p_.renormalize != 0) weight /= sum_of_lanes(weight) + 1e-20F;  // every sigmoid may have underflowed
     if (!has_slot) return;
-    const Matrix& ids = p_.ids;
-    ptx::store_global(static_cast<int*>(ids.data) + token_ * ids.row_stride + lane_index() * ids.column_stride, id);
-    store_element(p_.weights, token_, lane_index(), weight * p_.scale);
+    ptx::store_global(id_, id);
+    store_element(weight_, p_.weights.dtype, weight * p_.scale);
   }
 
   const hotgemm_route_problem& p_;
-  const int token_;
+  const uint8_t* const logits_;
+  // Where this lane's slot goes.
+  int* const id_;
+  uint8_t* const weight_;
   float scores_[kPerLane] = {};
   Candidates<kPerLane> experts_ = {};
 };
@@ -143,12 +162,13 @@ class Router {
 template <int kPerLane>
 __global__ void __launch_bounds__(kRouteWarps* kWarpThreads) route(const __grid_constant__ hotgemm_route_problem p) {
   warm_params(p, p.logits.data);
-  ptx::wait_for_previous_grid();
-  ptx::let_next_grid_start();
   const int64_t warps = int64_t{ptx::grid_blocks()} * kRouteWarps;
 #pragma unroll 1
   for (int64_t token = ptx::block_index() * kRouteWarps + warp_index(); token < p.tokens; token += warps) {
-    Router<kPerLane>(p, static_cast<int>(token)).run();
+    Router<kPerLane> router(p, static_cast<int>(token));
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_start();
+    router.run();
   }
 }
 

@@ -20,14 +20,15 @@ class Sorter {
   }
 
   HOTGEMM_DEVICE void count_ids() const {
-    const int count = count_own_share();
+    const int count = count_own_share(load_batch(first_own_slot()));
     if (expert_ < p_.experts) ptx::store_global(p_.counts + ptx::block_index() * p_.experts + expert_, count);
   }
 
   HOTGEMM_DEVICE void sort_ids() const {
+    const Batch batch = load_batch(first_own_slot());
     int before = 0, count = 0;
     if (p_.counts == nullptr) {
-      count = count_own_share();
+      count = count_own_share(batch);
     } else if (expert_ < p_.experts) {
 #pragma unroll
       for (int block = 0; block < kMostSortBlocks; ++block) {
@@ -41,7 +42,7 @@ class Sorter {
     ptx::store_shared(counter(expert_), ends.own - count + before);
     write_tables(ends.own - count, count);  // whose barriers also publish that cursor
 
-    for_each_own_slot([&](int slot, int token, int expert) {
+    for_each_own_slot(batch, [&](int slot, int token, int expert) {
       const int position = expert >= 0 ? ptx::atomic_add_shared(counter(expert), 1) : -1;
       ptx::store_global(p_.positions + slot, position);
       if (expert >= 0) describe_position(position, token, expert);
@@ -69,6 +70,11 @@ class Sorter {
   }
 
  private:
+  static constexpr int kBatch = 2;
+
+  struct Batch {
+    int experts[kBatch];
+  };
   struct Plus {
     HOTGEMM_DEVICE int operator()(int a, int b) const { return a + b; }
   };
@@ -82,8 +88,8 @@ class Sorter {
   // An expert's count of slots, and later the next position for one, or the end of its rows.
   static HOTGEMM_DEVICE SharedAddress counter(int expert) { return ptx::shared_base() + 4 * expert; }
 
-  [[nodiscard]] HOTGEMM_DEVICE int count_own_share() const {
-    for_each_own_slot([&](int /*slot*/, int /*token*/, int expert) {
+  [[nodiscard]] HOTGEMM_DEVICE int count_own_share(const Batch& batch) const {
+    for_each_own_slot(batch, [&](int /*slot*/, int /*token*/, int expert) {
       if (expert >= 0) ptx::atomic_add_shared(counter(expert), 1);
     });
     ptx::sync_block();
@@ -116,26 +122,32 @@ class Sorter {
     return {warp > 0 ? combine(value, below) : value, ptx::shuffle_int(of_warps, kWarpThreads - 1)};
   }
 
-  // Calls f(slot, token, expert), with several loads in flight.
+  [[nodiscard]] HOTGEMM_DEVICE int first_own_slot() const { return begin_ + ptx::thread_index(); }
+
+  // The experts of this thread's slots from `first` on, or -1.
+  [[nodiscard]] HOTGEMM_DEVICE Batch load_batch(int first) const {
+    Batch batch{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int slot = first + i * ptx::block_threads();
+      const auto [token, place] = p_.top_k.divide(slot);
+      batch.experts[i] = slot < end_ ? load_expert(p_.ids, token, place, p_.experts) : -1;
+    }
+    return batch;
+  }
+
+  // Calls f(slot, token, expert). Both passes are given the first batch, which is often the only one.
   template <class Function>
-  HOTGEMM_DEVICE void for_each_own_slot(Function f) const {
-    constexpr int kBatch = 2;
-    const auto begin = static_cast<int>(lesser<int64_t>(int64_t{ptx::block_index()} * p_.slots_per_block, p_.slots));
-    const int end = begin + lesser(p_.slots_per_block, p_.slots - begin);
-    const int threads = ptx::block_threads();
+  HOTGEMM_DEVICE void for_each_own_slot(Batch batch, Function f) const {
+    int first = first_own_slot();
 #pragma unroll 1
-    for (int first = begin + ptx::thread_index(); first < end; first += kBatch * threads) {
-      int experts[kBatch];
+    while (true) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const auto [token, slot] = p_.top_k.divide(first + i * threads);
-        experts[i] = first + i * threads < end ? load_expert(p_.ids, token, slot, p_.experts) : -1;
+      for (int i = 0; i < kBatch; ++i, first += ptx::block_threads()) {
+        if (first < end_) f(first, p_.top_k.divide(first).quotient, batch.experts[i]);
       }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int slot = first + i * threads;
-        if (slot < end) f(slot, p_.top_k.divide(slot).quotient, experts[i]);
-      }
+      if (first >= end_) return;
+      batch = load_batch(first);
     }
   }
 
@@ -178,6 +190,9 @@ class Sorter {
 
   const SortParams& p_;
   const int expert_ = ptx::thread_index();
+  // The block's share of the slots.
+  const int begin_ = static_cast<int>(lesser<int64_t>(int64_t{ptx::block_index()} * p_.slots_per_block, p_.slots));
+  const int end_ = begin_ + lesser(p_.slots_per_block, p_.slots - begin_);
 };
 
 // It has a thread for each expert, or more.

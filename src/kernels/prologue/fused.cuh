@@ -17,13 +17,15 @@ HOTGEMM_DEVICE void fused_prologue_as(const SwappedParams& p, StepRange steps, i
   constexpr int kDtype = std::is_same_v<T, f16> ? HOTGEMM_F16 : HOTGEMM_BF16;
   const int stride = 8 * threads;
 
+  const RawToken<T> token(p.raw, 0, 0, nullptr);
   TokenStatistics statistics{};
 #pragma unroll 1
   for (int k = 8 * ptx::thread_index(); k < p.raw.k; k += 4 * stride) {
-    Runs<T, 4>{}.read(p.raw, kNormed, 0, 0, k, stride, statistics);
+    float runs[4][8];
+    token.read(runs, kNormed, k, stride, statistics);
   }
-  statistics.combine_block(threads, ptx::shared_base() + kStatisticsOffset);
-  const float norm = statistics.norm(p.raw);
+  statistics.combine_block<kQuantizes>(kNormed, threads, ptx::shared_base() + kStatisticsOffset);
+  const float norm = norm_factor(p.raw, statistics.squares);
   const Scaling<kTo> scaling{statistics.largest};
   if (kQuantizes && ptx::thread_index() == 0) ptx::store_shared(header_scale(0), float2{scaling.scale(norm), 0});
 
@@ -34,10 +36,10 @@ HOTGEMM_DEVICE void fused_prologue_as(const SwappedParams& p, StepRange steps, i
   const int columns = (steps.end - steps.begin) * kStepColumns;
 #pragma unroll 1
   for (int k = 8 * ptx::thread_index(); k < columns; k += 2 * stride) {
-    Runs<T, 2> runs{};
-    runs.read(p.raw, kNormed, 0, 0, steps.begin * kStepColumns + k, stride, statistics);
-    encode_run<kTo>(runs.values[0], k, factor, kDtype, store);
-    if (k + stride < columns) encode_run<kTo>(runs.values[1], k + stride, factor, kDtype, store);
+    float runs[2][8];
+    token.read(runs, kNormed, steps.begin * kStepColumns + k, stride, statistics);
+    encode_run<kTo>(runs[0], k, factor, kDtype, store);
+    if (k + stride < columns) encode_run<kTo>(runs[1], k + stride, factor, kDtype, store);
   }
   ptx::sync_threads(kConsumersBarrier, threads);
 }

@@ -4,6 +4,7 @@
 #include <hotgemm/tile/slab.cuh>
 
 #include "kernels/element.cuh"
+#include "kernels/lanes.cuh"
 #include "kernels/prologue/params.h"
 #include "kernels/sizes.h"
 
@@ -14,31 +15,30 @@ HOTGEMM_DEVICE float larger_magnitude(float a, float b) {
   return ptx::float_of(greater(ptx::bits_of(a) & 0x7FFFFFFF, ptx::bits_of(b) & 0x7FFFFFFF));
 }
 
+// What the norm multiplies a token by.
+HOTGEMM_DEVICE float norm_factor(const RawX& raw, float squares) {
+  return raw.normed() ? ptx::fast_rsqrt(fmaf(squares, raw.inverse_k, raw.epsilon)) : 1;
+}
+
 struct TokenStatistics {
   float squares, largest;
 
-  // Combines groups of `lanes` lanes.
-  HOTGEMM_DEVICE void combine(int lanes) {
-#pragma unroll
-    for (int distance = lanes / 2; distance > 0; distance /= 2) {
-      squares += ptx::shuffle_xor(squares, distance);
-      largest = larger_magnitude(largest, ptx::shuffle_xor(largest, distance));
-    }
-  }
-
-  // Combines the block's first `threads` threads, through kStatisticsBytes of shared memory.
-  HOTGEMM_DEVICE void combine_block(int threads, SharedAddress parts) {
+  // Combines the block's first `threads` threads, through kStatisticsBytes of shared memory. The next kernel waits for
+  // this, so it leaves out what is not `normed`, or has no use for the largest.
+  template <bool kLargest>
+  HOTGEMM_DEVICE void combine_block(bool normed, int threads, SharedAddress parts) {
+    constexpr int kMostWarps = kPrepareMaxThreads / kWarpThreads;
+    const auto combine = [&](int lanes) {
+      if (kLargest) largest = ptx::float_of(ptx::warp_max(ptx::bits_of(largest)));
+      if (normed) squares = sum_of_lanes(squares, lanes);
+    };
     combine(kWarpThreads);
-    if (lane_index() == 0) ptx::store_shared(parts + ptx::thread_index() / 4, float2{squares, largest});
+    if (lane_index() == 0) ptx::store_shared(parts + ptx::thread_index() / 4, float2{squares, kLargest ? largest : 0});
     ptx::sync_threads(kConsumersBarrier, threads);
-    const int warp = lane_index() % (kPrepareMaxThreads / kWarpThreads);
+    const int warp = lane_index() % kMostWarps;
     const float2 part = warp * kWarpThreads < threads ? ptx::load_shared<float2>(parts + 8 * warp) : float2{};
     *this = {part.x, part.y};
-    combine(kPrepareMaxThreads / kWarpThreads);
-  }
-
-  [[nodiscard]] HOTGEMM_DEVICE float norm(const RawX& raw) const {
-    return raw.normed() ? ptx::fast_rsqrt(squares / static_cast<float>(raw.k) + raw.epsilon) : 1;
+    combine(kMostWarps);
   }
 };
 
@@ -53,38 +53,29 @@ struct Scaling {
   [[nodiscard]] HOTGEMM_DEVICE float scale(float norm) const { return largest * norm * (1 / kLargestCode); }
 };
 
-// Eight columns of a row, with zeros past its end. T is the type of aligned, contiguous rows, or void for any rows.
+// One token of x. T is the type of x and the gain if they are aligned and contiguous, and otherwise void.
 template <class T>
-HOTGEMM_DEVICE void read_run(float (&run)[8], const RawX& raw, const Matrix& matrix, int batch, int row, int k) {
-  if constexpr (std::is_void_v<T>) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      run[i] = 0;
-      if (k + i >= raw.k) continue;
-      run[i] =
-          load_element(matrix, batch, row, raw.order != nullptr ? ptx::load_global<int>(raw.order + k + i) : k + i);
-    }
-  } else {
-    const uint4 v = k < raw.k ? ptx::load_global<uint4>(address_of(matrix, batch, row, 0) + int64_t{2} * k) : uint4{};
-    const uint32_t words[4] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) run[i] = ptx::widen<T>(static_cast<uint16_t>(words[i / 2] >> i % 2 * 16));
-  }
-}
+class RawToken {
+ public:
+  // Touches no global memory.
+  HOTGEMM_DEVICE RawToken(const RawX& raw, int batch, int token, const int* order)
+      : raw_(raw), order_(order), row_(address_of(raw.x, batch, token, 0)) {}
 
-// Runs of one token, `stride` columns apart, times their gains if `normed`. All their loads are in flight together.
-template <class T, int kRuns>
-struct Runs {
-  float values[kRuns][8];
+  // Ahead of the wait for the previous kernel, this makes the compiler work out the row's address there too.
+  HOTGEMM_DEVICE void prefetch() const { ptx::prefetch_l2(row_); }
 
-  HOTGEMM_DEVICE void read(const RawX& raw, bool normed, int batch, int token, int k, int stride,
-                           TokenStatistics& seen) {
+  // Runs of eight columns from k on, `stride` apart, times their gains if `normed`, and with zeros past the end. All
+  // their loads are in flight together.
+  template <int kRuns>
+  HOTGEMM_DEVICE void read(float (&values)[kRuns][8], bool normed, int k, int stride, TokenStatistics& seen) const {
+    Run x[kRuns], gains[kRuns];
 #pragma unroll
-    for (int r = 0; r < kRuns; ++r) read_run<T>(values[r], raw, raw.x, batch, token, k + r * stride);
+    for (int r = 0; r < kRuns; ++r) x[r] = load(raw_.x, row_, k + r * stride, true);
+#pragma unroll
+    for (int r = 0; r < kRuns; ++r) gains[r] = load(raw_.gain, raw_.gain.data, k + r * stride, normed);
+#pragma unroll
+    for (int i = 0; i < 8 * kRuns; ++i) values[i / 8][i % 8] = x[i / 8][i % 8];
     if (normed) {
-      float gains[kRuns][8];
-#pragma unroll
-      for (int r = 0; r < kRuns; ++r) read_run<T>(gains[r], raw, raw.gain, 0, 0, k + r * stride);
 #pragma unroll
       for (int i = 0; i < 8 * kRuns; ++i) {
         float& value = values[i / 8][i % 8];
@@ -95,6 +86,41 @@ struct Runs {
 #pragma unroll
     for (int i = 0; i < 8 * kRuns; ++i) seen.largest = larger_magnitude(seen.largest, values[i / 8][i % 8]);
   }
+
+ private:
+  struct Run {
+    uint32_t words[std::is_void_v<T> ? 8 : 4];
+
+    HOTGEMM_DEVICE float operator[](int i) const {
+      if constexpr (std::is_void_v<T>) {
+        return ptx::float_of(words[i]);
+      } else {
+        return ptx::widen<T>(static_cast<uint16_t>(words[i / 2] >> i % 2 * 16));
+      }
+    }
+  };
+
+  HOTGEMM_DEVICE Run load(const Matrix& matrix, const void* row, int k, bool wanted) const {
+    if constexpr (std::is_void_v<T>) {
+      Run run{};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (!wanted || k + i >= raw_.k) continue;
+        const int column = order_ != nullptr ? ptx::load_global<int>(order_ + k + i) : k + i;
+        const uint8_t* from = static_cast<const uint8_t*>(row) + column * matrix.column_stride * bytes_of(matrix.dtype);
+        run.words[i] = ptx::bits_of(widen_bits(load_bits(from, matrix.dtype), matrix.dtype));
+      }
+      return run;
+    } else {
+      const uint8_t* from = static_cast<const uint8_t*>(row) + int64_t{2} * k;
+      const uint4 v = wanted && k < raw_.k ? ptx::load_global<uint4>(from) : uint4{};
+      return {{v.x, v.y, v.z, v.w}};
+    }
+  }
+
+  const RawX& raw_;
+  const int* const order_;
+  const uint8_t* const row_;
 };
 
 // Prefetches the norm's gain to L2, which is safe before the wait for the previous kernel.

@@ -10,12 +10,15 @@ struct RawX {
   Matrix x, gain;
   const int* order;
   int k;
-  float epsilon;
+  float inverse_k, epsilon;
 
   [[nodiscard]] HOTGEMM_CONSTEXPR bool normed() const { return gain.data != nullptr; }
 };
 
 constexpr int kPrepareMaxThreads = 512;
+
+// The runs of eight columns that a thread of `prepare` takes in one lap.
+HOTGEMM_CONSTEXPR int prepare_runs(bool regular) { return regular ? 2 : 1; }
 
 struct PrepareParams {
   RawX raw;
@@ -24,6 +27,7 @@ struct PrepareParams {
   int64_t row_bytes;
   Divisor tokens;  // in one matrix of the batch
   int all_tokens, scale_pitch;
+  int laps;          // of a block over a row
   int tokens_ahead;  // how far a block prefetches
   bool early_trigger;
   // Where each expert has an order of its own, every slot is prepared for itself. Otherwise `experts` is null.

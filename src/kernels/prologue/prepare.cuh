@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/prologue/norm_quant.cuh"
+#include "kernels/warm_params.cuh"
 
 namespace hotgemm {
 
@@ -11,52 +12,68 @@ namespace hotgemm {
 template <XQuantization kTo, class T>
 class TokenPreparer {
  public:
+  // With aligned rows, it may come before the wait for the previous kernel.
   HOTGEMM_DEVICE TokenPreparer(const PrepareParams& p, int index)
-      : p_(p), raw_(p.raw), index_(index), token_(p.tokens.divide(index)) {
-    if constexpr (std::is_void_v<T>) {
-      if (p.experts == nullptr) return;
-      token_.remainder = row_of_x(p.source, index);
-      raw_.order += ptx::load_global<int>(p.experts + index) * p.expert_words;
-    }
+      : p_(p), index_(index), token_(token_of(p, index)), to_(kept(p.to + index * p.row_bytes)) {
+    token_.prefetch();
   }
 
   HOTGEMM_DEVICE void run() {
-    const int laps = ceil_div(padded_k(), 8 * kRuns * ptx::block_threads());
+    const bool normed = p_.raw.normed();
     TokenStatistics statistics{};
+    int lap = 0;
 #pragma unroll 1
-    for (int lap = 0; lap < laps; ++lap) read(lap, statistics);
-    if (p_.raw.normed() || kOneScale) statistics.combine_block(ptx::block_threads(), ptx::shared_base());
-    norm_ = statistics.norm(p_.raw);
+    do {
+      read(lap, statistics);
+    } while (++lap < p_.laps);
+    if (normed || kOneScale) statistics.combine_block<kOneScale>(normed, ptx::block_threads(), shared_);
+    norm_ = norm_factor(p_.raw, statistics.squares);
     const Scaling<kTo> scaling{statistics.largest};
     if (kOneScale && ptx::thread_index() == 0) ptx::store_global(p_.scales + index_, scaling.scale(norm_));
     const float factor = kOneScale ? scaling.factor() : norm_;
 #pragma unroll 1
-    for (int lap = laps - 1; lap >= 0; --lap) {
-      if (TokenStatistics again{}; lap != laps - 1) read(lap, again);
-      write(lap, factor);
+    while (true) {
+      write(--lap, factor);
+      if (lap == 0) break;
+      TokenStatistics again{};
+      read(lap - 1, again);
     }
   }
 
  private:
-  static constexpr int kRuns = std::is_void_v<T> ? 1 : 2;
+  static constexpr int kRuns = prepare_runs(!std::is_void_v<T>);
   static constexpr bool kOneScale = kTo == XQuantization::kInt8 || kTo == XQuantization::kFp8;
 
+  static HOTGEMM_DEVICE RawToken<T> token_of(const PrepareParams& p, int index) {
+    const auto [batch, token] = p.tokens.divide(index);
+    if (!std::is_void_v<T> || p.experts == nullptr) return {p.raw, batch, token, p.raw.order};
+    const int expert = ptx::load_global<int>(p.experts + index);
+    return {p.raw, batch, row_of_x(p.source, index), p.raw.order + expert * p.expert_words};
+  }
+
+  [[nodiscard]] HOTGEMM_DEVICE int dtype() const {
+    if (std::is_void_v<T>) return p_.raw.x.dtype;
+    return std::is_same_v<T, f16> ? HOTGEMM_F16 : HOTGEMM_BF16;
+  }
   [[nodiscard]] HOTGEMM_DEVICE int padded_k() const { return round_up(p_.raw.k, kScaleBlock); }
   static HOTGEMM_DEVICE int column(int lap, int run) {
     return 8 * ((lap * kRuns + run) * ptx::block_threads() + ptx::thread_index());
   }
 
   HOTGEMM_DEVICE void read(int lap, TokenStatistics& seen) {
-    runs_.read(raw_, raw_.normed(), token_.quotient, token_.remainder, column(lap, 0), 8 * ptx::block_threads(), seen);
+    token_.read(runs_, p_.raw.normed(), column(lap, 0), 8 * ptx::block_threads(), seen);
   }
 
   // Stores the scale of the block that this run is in, and returns the factor that goes with it.
   [[nodiscard]] HOTGEMM_DEVICE float scale_block(const float (&run)[8], int k) const {
-    TokenStatistics block{};
+    float largest = 0;
 #pragma unroll
-    for (const float value : run) block.largest = larger_magnitude(block.largest, value);
-    block.combine(kScaleBlock / 8);
-    const Scaling<kTo> scaling{block.largest};
+    for (const float value : run) largest = larger_magnitude(largest, value);
+#pragma unroll
+    for (int distance = kScaleBlock / 16; distance > 0; distance /= 2) {
+      largest = larger_magnitude(largest, ptx::shuffle_xor(largest, distance));
+    }
+    const Scaling<kTo> scaling{largest};
     if (k < padded_k() && k % kScaleBlock == 0) {
       ptx::store_global(p_.scales + int64_t{k / kScaleBlock} * p_.scale_pitch + index_, scaling.scale(norm_));
     }
@@ -64,23 +81,22 @@ class TokenPreparer {
   }
 
   HOTGEMM_DEVICE void write(int lap, float factor) const {
-    const auto store = [&](int64_t offset, auto word) {
-      ptx::store_global(p_.to + index_ * p_.row_bytes + offset, word);
-    };
+    const auto store = [&](int64_t offset, auto word) { ptx::store_global(to_ + offset, word); };
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
       const int k = column(lap, r);
-      if constexpr (kTo == XQuantization::kFp8Block) factor = scale_block(runs_.values[r], k);
-      if (k < padded_k()) encode_run<kTo>(runs_.values[r], k, factor, p_.raw.x.dtype, store);
+      if constexpr (kTo == XQuantization::kFp8Block) factor = scale_block(runs_[r], k);
+      if (k < padded_k()) encode_run<kTo>(runs_[r], k, factor, dtype(), store);
     }
   }
 
   const PrepareParams& p_;
-  std::conditional_t<std::is_void_v<T>, RawX, const RawX&> raw_;  // a copy only where its order may change
   const int index_;
-  Divisor::Result token_;  // its matrix in the batch, and its row there
+  const RawToken<T> token_;
+  uint8_t* const to_;
+  const SharedAddress shared_ = kept(ptx::shared_base());
   float norm_ = 1;
-  Runs<T, kRuns> runs_ = {};
+  float runs_[kRuns][8] = {};
 };
 
 // The blocks that run at once have too few loads in flight to keep DRAM busy, so each asks L2 for a later block's
@@ -98,12 +114,17 @@ template <XQuantization kTo, class T>
 __global__ void __launch_bounds__(kPrepareMaxThreads, 2) prepare(const __grid_constant__ PrepareParams p) {
   if (p.early_trigger) ptx::let_next_grid_start();
   prefetch_gain(p.raw, ptx::block_threads());
-  ptx::wait_for_previous_grid();
-  ptx::let_next_grid_start();
+  warm_params(p, p.to);
+  if (std::is_void_v<T>) ptx::wait_for_previous_grid();
+  int index = ptx::block_index();
 #pragma unroll 1
-  for (int index = ptx::block_index(); index < p.all_tokens; index += ptx::grid_blocks()) {
+  while (true) {
+    TokenPreparer<kTo, T> preparer(p, index);
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_start();
     if constexpr (!std::is_void_v<T>) prefetch_token(p, index + p.tokens_ahead);
-    TokenPreparer<kTo, T>(p, index).run();
+    preparer.run();
+    if ((index += ptx::grid_blocks()) >= p.all_tokens) break;
     ptx::sync_block();
   }
 }
