@@ -27,7 +27,11 @@ std::string why(const Plan& plan, const Shape& shape, const Device& device) {
     text += concat("; ", plan.units * plan.share(), " tiles alone would not fill ", device.sms, " SMs evenly");
   if (shape.batch_invariant) text += "; K is divided alike for every M";
   if (plan.scratch.prepared_x) text += "; a small kernel norms, reorders or quantizes x first";
-  if (plan.fused_prologue != 0) text += "; each block norms or quantizes x for itself";
+  if (plan.info().family == Family::kGemv) {
+    text += "; each block turns x into fixed point, for the integer tensor cores";
+  } else if (plan.fused_prologue != 0) {
+    text += "; each block norms or quantizes x for itself";
+  }
   if (shape.format->terms() > 1) {
     text += "; each fp32 value is split into three bf16 terms first";
   } else if (plan.scratch.relaid_x || plan.scratch.relaid_weight) {

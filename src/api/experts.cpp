@@ -46,9 +46,9 @@ class LayerRequest {
     plans.reserve(gate_up.size() + down.size() - 1);
     for (const Plan& each : gate_up) plans.push_back(of(each, down.front()));
     for (size_t i = 1; i < down.size(); ++i) plans.push_back(of(gate_up.front(), down[i]));
-    std::stable_sort(plans.begin(), plans.end(), [&](const LayerPlan& a, const LayerPlan& b) {
-      return a.predicted_us(device) < b.predicted_us(device);
-    });
+    const auto price = [](const LayerPlan& plan) { return plan.gate_up_plan.price() + plan.down_plan.price(); };
+    std::stable_sort(plans.begin(), plans.end(),
+                     [&](const LayerPlan& a, const LayerPlan& b) { return price(a) < price(b); });
     return plans;
   }
 

@@ -2,6 +2,7 @@
 // launch them. Each family says so in one file beside this one.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "launch/call.h"
@@ -9,6 +10,11 @@
 #include "plan/search.h"
 
 namespace hotgemm {
+
+// See Plan.
+struct Price {
+  double predicted_us, premium_us;
+};
 
 class FamilyHost {
  public:
@@ -35,6 +41,12 @@ class FamilyHost {
   [[nodiscard]] virtual bool may_fuse_prologue(const Choice& /*choice*/, const Shape& /*shape*/) const { return false; }
 
   [[nodiscard]] virtual Pace pace(const Plan& plan, const Shape& shape) const = 0;
+
+  // A family may price its plans itself, in place of the estimate and its correction.
+  [[nodiscard]] virtual std::optional<Price> own_price(const Plan& /*plan*/, const Shape& /*shape*/,
+                                                       const Device& /*device*/) const {
+    return std::nullopt;
+  }
 
   // What the plan costs or saves the kernels around it, in microseconds. The fit sees only chains of one product.
   [[nodiscard]] virtual double premium_in_a_layer(const Plan& /*plan*/, const Shape& /*shape*/,

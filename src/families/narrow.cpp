@@ -6,6 +6,11 @@
 namespace hotgemm {
 namespace {
 
+// How many groups of 64 rows a step is worth, to the busiest of an SM's four warp schedulers.
+double busiest_groups(const Choice& choice) {
+  return 1.0 * ceil_div(choice.rows / kWarpRows * choice.k_partitions, 4) / choice.k_partitions;
+}
+
 class Narrow : public Swapped {
  public:
   // Without wgmma, batch invariance is left to the portable family.
@@ -18,12 +23,12 @@ class Narrow : public Swapped {
   }
 
   [[nodiscard]] bool may_fuse_prologue(const Choice& choice, const Shape& shape) const override {
-    return can_fuse_prologue(choice.info().tokens) && shape.x_rows() == 1 && shape.raw_x_regular;
+    return can_fuse_prologue(choice.info().tokens) && shape.x_rows() == 1 && shape.prepared && shape.raw_x_regular;
   }
 
   [[nodiscard]] Pace pace(const Plan& plan, const Shape& /*shape*/) const override {
     const double clocks = 2 * mma_sync_clocks(plan.info());  // see narrow_step
-    return {1.0 * plan.row_groups(), clocks, steps_in_a_ring(plan), clocks + pause_between_steps(plan.info())};
+    return {busiest_groups(plan), clocks, steps_in_a_ring(plan), clocks + pause_between_steps(plan.info())};
   }
 
  protected:
@@ -34,6 +39,8 @@ class Narrow : public Swapped {
   // More warps finish a fused prologue sooner. They also keep two blocks of one wave off the same SM, where
   // dequantizing to 16 bits would take twice as long while other SMs idle.
   void add_with_ring(Search& search, Choice choice) const override {
+    const bool short_in_vain = choice.rows % kGroupRows != 0 && busiest_groups(choice) == choice.row_groups();
+    if (short_in_vain) return;
     if (choice.fused_prologue == 0) return search.add(choice);
     if (!search.shape.format->quantizes_x() && search.is_one_wave(choice)) {
       choice.epilogue_warpgroups = std::max(choice.epilogue_warpgroups, 4 / choice.row_groups());

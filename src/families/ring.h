@@ -1,6 +1,8 @@
 // What the families share whose operands come through a ring of stages.
 #pragma once
 
+#include <algorithm>
+
 #include "families/family.h"
 #include "kernels/sm90/wide.h"
 
@@ -12,6 +14,13 @@ inline const char* complete_ring(Plan& plan, const Shape& shape) {
     return "a ring has 2 to 32 stages of up to 256 rows";
   plan.step_bytes = step_layout(plan, shape).bytes;
   return nullptr;
+}
+
+// A narrow or gemv tile has whole warps of rows. TMA writes the scales of each half of a gated weight to a multiple of
+// 128 bytes.
+inline int narrow_row_granule(const Shape& shape) {
+  const bool has_two_boxes = shape.halved() && shape.format->has_groups();
+  return has_two_boxes ? std::max(64 / std::max(2 * shape.entries_per_step, 1), kWarpRows) : kWarpRows;
 }
 
 // With the weight as wgmma's A, 16-bit operands may be MN-major, and so may a TF32 weight.

@@ -7,7 +7,8 @@ namespace hotgemm {
 namespace {
 
 // A tile's rows are a multiple of this.
-int row_granule(const Shape& shape) {
+int row_granule(const Choice& choice, const Shape& shape) {
+  if (choice.narrow() && !shape.grouping) return narrow_row_granule(shape);
   if (shape.format->is_dequantized() || shape.weight_layout != Layout::kKMajor) return kGroupRows;
   return shape.format->has_blocks() ? 16 : 8;  // a lane's two rows must share a scale
 }
@@ -30,7 +31,7 @@ int evenly_dealt_rows(const Search& search, const Choice& choice) {
   const int clusters = std::min(search.device.clusters.at(choice.split), search.sms / choice.split);
   const int row_tiles = clusters / (shape.grouping ? shape.m : search.token_tiles(choice)) / shape.batch;
   if (row_tiles == 0 || shape.n / row_tiles > 256) return 0;
-  const int rows = round_up(ceil_div(shape.n, row_tiles), row_granule(shape));
+  const int rows = round_up(ceil_div(shape.n, row_tiles), row_granule(choice, shape));
   return rows < 16 || rows > 256 || rows % kGroupRows == 0 ? 0 : rows;
 }
 
@@ -173,7 +174,7 @@ int Swapped::max_warpgroups(const KernelInfo& kernel) const {
 const char* Swapped::complete(Plan& plan, const Shape& shape, const Device& device) const {
   if (const char* flaw = complete_ring(plan, shape)) return flaw;
   const int warpgroups = plan.row_groups() * plan.epilogue_warpgroups, turns = plan.k_partitions;
-  if (plan.rows % row_granule(shape) != 0) return "the weight cannot be cut into tiles of so many rows";
+  if (plan.rows % row_granule(plan, shape) != 0) return "the weight cannot be cut into tiles of so many rows";
   if (warpgroups > max_warpgroups(plan.info())) return "it needs more warpgroups than there are registers for";
   if (plan.epilogue_warpgroups == 3 || plan.epilogue_warpgroups % turns != 0) {
     return "epilogue_warpgroups must be 1, 2 or 4, and a multiple of k_partitions";

@@ -39,9 +39,12 @@ class Int4<T>::Dequantizer : public AffineDequantizer<T> {
   Dequantizer() = default;
   explicit HOTGEMM_DEVICE Dequantizer(uint32_t entry)
       : AffineDequantizer<T>(entry & ~kZeroPointMask),
+        zero_point_(static_cast<int>(entry & kZeroPointMask)),
         low_offset_((entry & kZeroPointMask) * kBothHalves + (kLowBase | kSigns)),
         high_offset_(kHalf ? (entry & kZeroPointMask) * (kBothHalves << 4) + (kHighBase | kSigns)
                            : add_pairs<T>(low_offset_, kLowBase)) {}
+
+  [[nodiscard]] HOTGEMM_DEVICE int zero_point() const { return zero_point_; }
 
   [[nodiscard]] HOTGEMM_DEVICE uint2 registers(uint32_t word, int mma) const {
     word >>= mma % 2 * 8;
@@ -59,6 +62,7 @@ class Int4<T>::Dequantizer : public AffineDequantizer<T> {
     return add_pairs<T>(ptx::mask_or(word, 0xF0 * kBothHalves, kHighBase), high_offset_);
   }
 
+  int zero_point_ = 0;
   uint32_t low_offset_ = 0, high_offset_ = 0;
 };
 

@@ -3,6 +3,7 @@
 
 namespace hotgemm {
 
+constexpr int kWarpRows = 16;   // of one mma.sync
 constexpr int kGroupRows = 64;  // the rows of one wgmma, which one warpgroup computes
 // The rows that a tile's two warpgroups cover in one pass; a taller tile repeats it.
 constexpr int kRepeatRows = 2 * kGroupRows;

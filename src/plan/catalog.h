@@ -6,11 +6,11 @@
 #include <string>
 
 #include "formats/all.h"
-#include "kernels/sm90/narrow.h"
+#include "kernels/sm90/gemv.h"
 
 namespace hotgemm {
 
-enum class Family : uint8_t { kDirect, kNarrow, kSwapped, kWide, kUpright, kPortable, kTcgen05 };
+enum class Family : uint8_t { kDirect, kNarrow, kSwapped, kWide, kUpright, kPortable, kTcgen05, kGemv };
 
 // Each is defined in src/families/.
 class FamilyHost;
@@ -21,10 +21,11 @@ const FamilyHost& wide_host();
 const FamilyHost& upright_host();
 const FamilyHost& portable_host();
 const FamilyHost& tcgen05_host();
+const FamilyHost& gemv_host();
 
 inline const FamilyHost& host_of(Family family) {
   static const std::array hosts{&direct_host(),  &narrow_host(),   &swapped_host(), &wide_host(),
-                                &upright_host(), &portable_host(), &tcgen05_host()};
+                                &upright_host(), &portable_host(), &tcgen05_host(), &gemv_host()};
   return *hosts.at(static_cast<size_t>(family));
 }
 
@@ -36,9 +37,9 @@ struct KernelInfo {
   int depth = 0;  // direct only
   bool grouped = false;
 
-  [[nodiscard]] constexpr Geometry step() const {
-    return family == Family::kNarrow ? narrow_step(*format) : format->step();
-  }
+  // The gemv kernel shares the narrow one's ring.
+  [[nodiscard]] constexpr bool narrow() const { return family == Family::kNarrow || family == Family::kGemv; }
+  [[nodiscard]] constexpr Geometry step() const { return narrow() ? narrow_step(*format) : format->step(); }
   [[nodiscard]] constexpr bool persistent() const { return family == Family::kWide || family == Family::kUpright; }
   [[nodiscard]] const FamilyHost& host() const { return host_of(family); }
 };
@@ -69,6 +70,7 @@ constexpr void list_kernels(const Format& format, Add add) {
     list(Family::kTcgen05, 0, {16, 32, 48, 64, 96, 128, 160, 192, 224, 256});
     list(Family::kPortable, 256, {128});
   } else if (format.is_quantized()) {
+    if (has_gemv(format)) list(Family::kGemv, 0, {8});
     list(format.is_dequantized() ? Family::kNarrow : Family::kSwapped, 0, {8, 16, 24});
     list(Family::kSwapped, 0, {32, 48, 64, 96, 128});
     list(Family::kWide, 128, {128});
@@ -100,6 +102,7 @@ constexpr void list_grouped_kernels(const Format& format, Add add) {
   const auto list = [&](Family family, int rows, std::initializer_list<int> widths) {
     for (const int tokens : widths) add(KernelInfo{family, &format, rows, tokens, 0, true});
   };
+  if (has_gemv(format)) list(Family::kGemv, 0, {8});
   list(format.is_dequantized() ? Family::kNarrow : Family::kSwapped, 0, {8, 16});
   list(Family::kSwapped, 0, {32, 64});
   list(Family::kWide, 256, {format.quantizes_x() ? 96 : 128});

@@ -30,7 +30,7 @@ struct Choice {
   int x_by_tma = 0;       // grouped wide: the rows of x are in order, and whole tiles of them are loaded
 
   [[nodiscard]] const KernelInfo& info() const { return kCatalog[kernel]; }
-  [[nodiscard]] bool narrow() const { return info().family == Family::kNarrow; }
+  [[nodiscard]] bool narrow() const { return info().narrow(); }
   [[nodiscard]] Geometry step() const { return info().step(); }
   [[nodiscard]] int steps(int k) const { return ceil_div(k, step().step_k); }
   [[nodiscard]] int row_groups() const { return ceil_div(rows, kGroupRows); }

@@ -45,6 +45,11 @@ std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, c
 }
 
 void set_price(Plan& plan, const Shape& shape, const Device& device) {
+  if (const auto own = plan.info().host().own_price(plan, shape, device)) {
+    plan.predicted_us = own->predicted_us;
+    plan.premium_us = own->premium_us;
+    return;
+  }
   if (shape.grouping) return set_grouped_price(plan, shape, device);
   const Estimate e = estimate(plan, shape, device);
   const double unseen = plan.info().family == Family::kPortable ? 1.2 : 1;

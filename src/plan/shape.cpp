@@ -80,7 +80,7 @@ Shape shape_of(const hotgemm_problem& problem, const hotgemm_options& options, c
   const int64_t x_rows = grouping ? grouping.x_rows : problem.m;
   shape.prepared = shape.format->quantizes_x() || problem.norm_gain.data != nullptr || reordered ||
                    (grouping && !can_be_gathered(problem, x_rows));
-  shape.raw_x_regular = shape.prepared && is_raw_x_regular(problem, x_rows);
+  shape.raw_x_regular = is_raw_x_regular(problem, x_rows);
   if (problem.x_scales.data != nullptr) {
     shape.x_quantized = true;
     shape.x_scales_regular = are_x_scales_regular(problem, *shape.format);

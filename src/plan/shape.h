@@ -30,7 +30,7 @@ struct Shape {
   Layout weight_layout = Layout::kKMajor, x_layout = Layout::kKMajor;
   bool weight_batched = false, x_batched = false;
   bool prepared = false;       // x is normed, reordered or quantized first
-  bool raw_x_regular = false;  // x is prepared, and both it and its gain can be read in place, 16 bytes at a time
+  bool raw_x_regular = false;  // x and any gain can be read in place, 16 bytes at a time
   // x comes quantized, and `prepared` then means that its codes must be copied. Regular scales lie as hotgemm's own do.
   bool x_quantized = false, x_scales_regular = false;
   bool gated = false;

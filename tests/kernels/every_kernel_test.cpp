@@ -20,6 +20,7 @@ Case survey_case(uint64_t seed) {
   if (random.one_in(2)) draw_aligned_layouts(random, c);
   random.one_in(4) ? draw_fused_epilogue(random, c) : draw_linear_epilogue(random, c);
   draw_weight_format(random, c);
+  if (c.m == 1) c.k = round_up(c.k, 32);
   c.sm_limit = random.among({0, 0, 0, 2, 2, 8});
   c.constant_weight = random.one_in(2);
   c.portable = random.one_in(10);
@@ -54,7 +55,7 @@ std::vector<std::string> traits_of(const Case& c, const Plan& plan) {
   if (plan.split > 1 && plan.family == "portable" && c.is_gated()) traits.emplace_back("split and gated");
   if (plan.split > 1 && plan.share[0] * plan.share[1] > 1) traits.emplace_back("split with multicast");
   if (rounds) traits.emplace_back(plain_output ? "several tiles a block, plain output" : "several tiles a block");
-  if ((plan.family == "swapped" || plan.family == "tcgen05") && plan.tile[0] % 64 != 0)
+  if ((plan.family == "swapped" || plan.family == "tcgen05" || plan.family == "gemv") && plan.tile[0] % 64 != 0)
     traits.emplace_back("a short group of rows");
   if (c.m > plan.tile[1] && c.m % plan.tile[1] != 0) traits.emplace_back("a ragged last tile of tokens");
   if (c.n > plan.tile[0] && c.n % plan.tile[0] != 0) traits.emplace_back("a ragged last tile of rows");
@@ -134,7 +135,8 @@ TEST_P(Smoke, EveryTraitAndFormat) {
   EXPECT_FALSE(covered.empty());
 }
 
-INSTANTIATE_TEST_SUITE_P(Family, Smoke, testing::Values("direct", "swapped", "wide", "upright", "portable", "tcgen05"),
+INSTANTIATE_TEST_SUITE_P(Family, Smoke,
+                         testing::Values("direct", "swapped", "wide", "upright", "portable", "tcgen05", "gemv"),
                          [](const auto& family) { return family.param; });
 
 }  // namespace

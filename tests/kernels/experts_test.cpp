@@ -193,6 +193,31 @@ TEST_P(Experts, AnyPlanIsRight) {
   for (int i = 0; i < 3; ++i) EXPECT_TRUE(layer.is_right(plans[random.bits() % plans.size()]));
 }
 
+TEST_P(Experts, GemvPlansAreRight) {
+  if (!backend::has_hopper()) GTEST_SKIP() << "this kernel needs Hopper";
+  LayerCase c = draw_case(GetParam() + 2000);
+  Random random(GetParam());
+  Case &up = c.gate_up, &down = c.down;
+  down.n = up.k = 32 * random.between(1, 40);
+  down.k = 32 * random.between(1, 20);
+  up.n = up.is_gated() ? 2 * down.k : down.k;
+  up.x = {};
+  for (Case* product : {&up, &down}) {
+    product->m = 1;
+    product->quantization = {HOTGEMM_INT4, random.among({0, 32, 64, 128})};
+    product->sm_limit = 0;
+    product->portable = product->batch_invariant = false;
+  }
+  c.ids.resize(c.top_k);
+  c.interleaved = false;
+
+  Layer layer(c);
+  std::vector<std::string> plans = layer.plans();
+  std::erase_if(plans, [](const std::string& plan) { return plan.find("gemv") == std::string::npos; });
+  ASSERT_FALSE(plans.empty());
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(layer.is_right(plans[random.bits() % plans.size()]));
+}
+
 TEST_P(Experts, UnderBatchInvarianceATokenKeepsItsBits) {
   LayerCase c = draw_case(GetParam() + 1000);
   c.down.batch_invariant = true;

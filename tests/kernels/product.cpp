@@ -51,6 +51,8 @@ hotgemm_problem problem_of(const Case& c, Values& values, const Place& place) {
 std::vector<std::string> compiled_kernels(bool grouped) {
   std::vector<std::string> names = nlohmann::json::parse(hotgemm_build_info()).at("kernels");
   std::erase_if(names, [&](const std::string& name) { return name.starts_with("grouped_") != grouped; });
+  // Only a layer with a lone token reaches these, so experts_test.cpp runs them.
+  std::erase_if(names, [](const std::string& name) { return name.starts_with("grouped_gemv"); });
   return names;
 }
 

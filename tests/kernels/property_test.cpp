@@ -166,6 +166,19 @@ TEST_P(Property, FusedPrologue) {
   check_among([](const Plan& plan) { return plan.text.find("fused_prologue") != std::string::npos; });
 }
 
+TEST_P(Property, Gemv) {
+  draw_sizes(1, 600, 6000);
+  c = {.n = c.n, .k = round_up(c.k, 32), .dtype = random.among({HOTGEMM_F16, HOTGEMM_BF16}), .seed = c.seed};
+  if (random.one_in(4)) c.out_dtype = HOTGEMM_F32;
+  random.one_in(3) ? draw_linear_epilogue(random, c) : draw_fused_epilogue(random, c);
+  c.quantization = {HOTGEMM_INT4, random.among({0, 32, 64, 128})};
+  c.constant_weight = random.one_in(2);
+  if (c.is_gated()) c.n = round_up(c.n, 16);
+  if (c.norm_gain) c.norm_gain = Vector{c.dtype};
+  c.card.sms = random.among({132, 16, 2});  // few SMs call for tall tiles
+  check_among([](const Plan& plan) { return plan.family == "gemv"; });
+}
+
 TEST_P(Property, QuantizedX) {
   draw_sizes(300, 300, 700);
   c.dtype = random.among({HOTGEMM_F16, HOTGEMM_BF16});

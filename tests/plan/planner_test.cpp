@@ -78,10 +78,33 @@ TEST(Planner, AWaveOfInt4BlocksWithAFusedPrologueHasNoRoomToDoubleUp) {
   shape.prepared = shape.raw_x_regular = true;
   std::vector<int> warpgroups;
   for (const Plan& plan : ranked_plans(shape, h100())) {
-    if (plan.fused_prologue != 0 && plan.blocks <= h100().sms)
+    if (plan.info().family == Family::kNarrow && plan.fused_prologue != 0 && plan.blocks <= h100().sms)
       warpgroups.push_back(plan.epilogue_warpgroups * plan.row_groups());
   }
   EXPECT_THAT(warpgroups, testing::AllOf(testing::Not(testing::IsEmpty()), testing::Each(testing::Ge(3))));
+}
+
+TEST(Planner, ALoneInt4TokenTakesTheGemvKernel) {
+  for (const char* card : {"H100", "H200"}) {
+    for (const int n : {16, 128, 896, 2560, 6144, 28672, 57344, 152064}) {
+      for (const int k : {32, 256, 896, 4096, 14336}) {
+        Shape shape = product(1, n, k, format_of<Int4Bf16>());
+        shape.raw_x_regular = true;
+        EXPECT_EQ(best_plan(shape, card_named(card)).info().family, Family::kGemv) << n << 'x' << k;
+        shape.m = 8;
+        shape.grouping = {64, 1, false, true};
+        EXPECT_EQ(best_plan(shape, card_named(card)).info().family, Family::kGemv) << "experts of " << n << 'x' << k;
+      }
+    }
+  }
+}
+
+TEST(Planner, ANarrowTileIsShortOnlyWhereThatEasesTheBusiestScheduler) {
+  std::set<int> partitions;
+  for (const Plan& plan : ranked_plans(product(16, 6144, 4096, format_of<Int4F16>()), h100())) {
+    if (plan.narrow() && plan.rows == 48) partitions.insert(plan.k_partitions);
+  }
+  EXPECT_THAT(partitions, testing::ElementsAre(4));
 }
 
 TEST(Planner, InAFusedLayerOnlyALongGatedStreamOfFewTokensIsDirect) {

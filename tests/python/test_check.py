@@ -58,7 +58,8 @@ def test_every_kernel_is_tried(c_api):
     kind = operands.Kind(torch.float16, "int4")
     trials = {name: trial for grouped in (False, True) for name, trial in check.trials(kind, grouped, c_api)}
     assert trials.keys() == {name for name in capi.build_info()["kernels"] if "_int4f16_" in name}
-    assert trials["grouped_swapped_int4f16_64"]() is None
+    for kernel in ("grouped_swapped_int4f16_64", "gemv_int4f16_8", "grouped_gemv_int4f16_8"):
+        assert trials[kernel]() is None
 
 
 def test_every_launch_is_one_that_the_library_takes(c_api, monkeypatch):

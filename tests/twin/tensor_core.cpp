@@ -254,6 +254,13 @@ void wgmma_wait(int pending) {
 
 namespace hotgemm::ptx {
 
+// An unsigned byte is its low seven bits, plus twice 64 if its top bit is set.
+void mma_unsigned_a(int (&d)[4], uint4 a, uint2 b) {
+  const auto each = [&](auto f) { return uint4{f(a.x), f(a.y), f(a.z), f(a.w)}; };
+  const uint4 top = each([](uint32_t bytes) { return bytes >> 1 & 0x40404040; });
+  for (const uint4& part : {each([](uint32_t bytes) { return bytes & 0x7F7F7F7F; }), top, top}) mma<int8_t>(d, part, b);
+}
+
 bool has_wgmma() { return twin::this_cluster().launch.device.capability == 90; }
 
 void wgmma_fence() {

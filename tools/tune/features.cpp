@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "experts/layer.h"
+#include "families/family.h"
 #include "formats/packed_layout.h"
 #include "plan/cost.h"
 #include "plan/error.h"
@@ -31,7 +32,7 @@ Shape read_shape(std::istream& words) {
   shape.weight_layout = layout[1] == 't' ? Layout::kKMajor : Layout::kMnMajor;
   shape.gated = epilogue == "swiglu";
   shape.prepared = shape.gated || epilogue == "norm" || shape.format->quantizes_x();
-  shape.raw_x_regular = shape.prepared && shape.k % 8 == 0;
+  shape.raw_x_regular = shape.k % 8 == 0;
   shape.entries_per_step = entries_per_step(*shape.format, 128);
   if (shape.gated) shape.output = Output::kGated;
   if (epilogue == "residual") shape.output = Output::kAdded;
@@ -42,6 +43,7 @@ Shape read_shape(std::istream& words) {
 Plan plan_of(const std::string& text, const Shape& shape, const Device& device) {
   const Plan plan = complete(choice_from_text(text), shape, device);
   if (plan.flaw != nullptr) throw std::runtime_error(plan.flaw);
+  if (plan.info().host().own_price(plan, shape, device)) throw std::runtime_error("its family has prices of its own");
   return plan;
 }
 

@@ -15,7 +15,7 @@ def main() -> None:
     counts = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", for_hopper))
     print(f"// Written by tools/tune/registers.py, from a build with CUDA {build['cuda']}.")
     for kernel in build["kernels"]:
-        if kernel.startswith(("direct", "swapped", "grouped_swapped")):
+        if kernel.startswith(("direct", "swapped", "gemv", "grouped_swapped", "grouped_gemv")):
             count = int(counts[disassembly.symbol(kernel)])
             print(f'{{"{kernel}", {count + -count % GRANULE}}},')
 

@@ -24,6 +24,11 @@ HOTGEMM_DEVICE void mma(SumOf<T> (&d)[4], uint4 a, uint2 b) {
   }
 }
 
+// Unsigned bytes times signed ones.
+HOTGEMM_DEVICE void mma_unsigned_a(int (&d)[4], uint4 a, uint2 b) {
+  HOTGEMM_MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+}
+
 #undef HOTGEMM_MMA
 
 }  // namespace hotgemm::ptx

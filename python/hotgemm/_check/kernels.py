@@ -10,11 +10,12 @@ from torch import Tensor
 
 from .._linear import Weight
 from .._ops import capi
-from . import operands
+from . import lone_token, operands
 from .operands import Kind
 
 # No tile divides N or K, and K has more steps than the longest ring has stages.
 N, K = 392, 8520
+_GEMV_K = 8544  # that family takes only multiples of 32
 EXPERTS = 3
 
 _GUARD = 7.5  # fills the memory round an output
@@ -35,19 +36,26 @@ def trials(kind: Kind, grouped: bool, device: str) -> Iterator[tuple[str, Callab
     """Each kernel's name, and a function that runs it and says what is wrong, if anything is."""
     if grouped and kind.dtype is torch.float32:
         return
-    products = _Products(kind, grouped, device)
-    for kernel, launches in sorted(products.launches().items()):
-        yield kernel, functools.partial(products.fault_in, launches)
+    yield from _Products(kind, grouped, device, K).trials()
+    if grouped:
+        yield from lone_token.trials(kind, device)
+    elif kind.format == "int4":
+        yield from _Products(kind, grouped, device, _GEMV_K).trials("gemv")
 
 
 class _Products:
-    def __init__(self, kind: Kind, grouped: bool, device: str) -> None:
-        self.kind, self.grouped, self.device = kind, grouped, device
-        self.shape = (EXPERTS, N, K) if grouped else (N, K)
+    def __init__(self, kind: Kind, grouped: bool, device: str, k: int) -> None:
+        self.kind, self.grouped, self.device, self.k = kind, grouped, device, k
+        self.shape = (EXPERTS, N, k) if grouped else (N, k)
         self.bias = operands.whole(*self.shape[:-1], dtype=kind.dtype, device=device)
-        self.zeros = torch.zeros(K, 64, dtype=kind.dtype, device=device)
+        self.zeros = torch.zeros(k, 64, dtype=kind.dtype, device=device)
         self.weight: Weight
         self.weight, self.values = operands.weight(kind, *self.shape, device=device)
+
+    def trials(self, prefix: str = "") -> Iterator[tuple[str, Callable[[], str | None]]]:
+        for kernel, launches in sorted(self.launches().items()):
+            if kernel.startswith(prefix):
+                yield kernel, functools.partial(self.fault_in, launches)
 
     def launches(self) -> dict[str, list[Launch]]:
         """For each path through each kernel, the planner's best plan at the M that best fills one tile."""
@@ -66,7 +74,7 @@ class _Products:
         counts = torch.stack([self._count_wrong(launch) for launch in launches]).tolist()
         for launch, wrong in zip(launches, counts, strict=True):
             if wrong:
-                return f"{wrong} wrong values at M={launch.m}, N={N}, K={K} under the plan {launch.plan}"
+                return f"{wrong} wrong values at M={launch.m}, N={N}, K={self.k} under the plan {launch.plan}"
         return None
 
     def _token_counts(self) -> list[int]:
@@ -78,7 +86,7 @@ class _Products:
         return sorted({1} | {int(size[min(len(size) - 1, 1)]) - 3 for size in sizes})
 
     def _plans(self, m: int, portable: bool = False, sm_limit: int = 0) -> list[Plan]:
-        x, out = (torch.empty(m, columns, dtype=self.kind.dtype, device=self.device) for columns in (K, N))
+        x, out = (torch.empty(m, columns, dtype=self.kind.dtype, device=self.device) for columns in (self.k, N))
         problem = self._problem(x, out, self._offsets(m), None)
         return capi.list_plans(
             problem, capi.Options(allow_tf32=self.kind.allow_tf32, portable=portable, sm_limit=sm_limit)
@@ -104,7 +112,7 @@ class _Products:
     def _count_wrong(self, launch: Launch) -> Tensor:
         """A chain of four: a product writes x, the kernel runs twice, and a last product overwrites x."""
         m, dtype = launch.m, self.kind.dtype
-        source, offsets = operands.tokens(self.kind, m, K, self.device), self._offsets(m)
+        source, offsets = operands.tokens(self.kind, m, self.k, self.device), self._offsets(m)
         x, nothing = torch.full_like(source, torch.nan), source.new_zeros(m, 64)
         memory = torch.full((2, m + 2, N + 8), _GUARD, dtype=dtype, device=self.device)
         expected = memory.clone()

@@ -33,8 +33,12 @@ class NarrowSteps {
 
   template <class Function>
   HOTGEMM_DEVICE void with_variant(Function f) const {
+    if (!kIsStacked<F> && ptx::warp_uniform(context_.warp_row()) >= context_.tile_rows) return f(nullptr);
     with_mmas_per_entry<F>(context_.mainloop.scales.entries_per_step, f);
   }
+
+  // A warp whose rows lie past the tile's only keeps the ring turning.
+  HOTGEMM_DEVICE void multiply(std::nullptr_t /*variant*/, SharedAddress /*stage*/, int /*next_step*/) {}
 
   template <int kMmasPerEntry>
   HOTGEMM_DEVICE void multiply(std::integral_constant<int, kMmasPerEntry> /*variant*/, SharedAddress stage,

@@ -44,6 +44,20 @@ HOTGEMM_DEVICE void prefetch_maps(const Params& p, int operand) {
   if (p.mainloop.operands[operand].ragged_bytes != 0) ptx::prefetch_tensor_map(p.maps.ragged[operand]);
 }
 
+// The producer's first request has to wait for the ring and for a tensor map. So the block's first `threads` threads
+// prefetch the weight's first steps meanwhile. Any more than these would stand in the way of the ring's own loads.
+template <int kStepBytes, class Params, class Scheduler>
+HOTGEMM_DEVICE void prefetch_first_steps(const Params& p, const Scheduler& scheduler, int threads) {
+  constexpr int kLines = kStepBytes < 128 ? 2 : 4;
+  const Tile tile = scheduler.first();
+  const int64_t byte = int64_t{scheduler.steps().begin} * kStepBytes + ptx::thread_index() % kLines * 128;
+  if (!p.weight.regular || byte >= p.weight.row_bytes) return;
+#pragma unroll 1
+  for (int row = ptx::thread_index() / kLines; row < p.scheduler.raster.tile_rows; row += threads / kLines) {
+    ptx::prefetch_l2(p.weight.row(tile.batch, p.epilogue.rows.in_weight(tile.row + row)) + byte);
+  }
+}
+
 // One thread, which loads one operand's part of every step.
 //
 // TMA may overwrite what consumers have read with ordinary loads only after a proxy fence. kFences puts that fence

@@ -14,7 +14,9 @@
 namespace hotgemm {
 
 // Only persistent blocks multicast. They share the weight, and divide an entry of the table among them.
-HOTGEMM_CONSTEXPR int grouped_abilities(int can) { return (can & kPersistent) != 0 ? kMulticast : can & kSplitK; }
+HOTGEMM_CONSTEXPR int grouped_abilities(int can) {
+  return (can & kPersistent) != 0 ? kMulticast : can & (kSplitK | kOneTile);
+}
 
 template <int kCan, int kTokens>
 class GroupedScheduler : public ClusterPlace<kCan> {
@@ -34,16 +36,18 @@ class GroupedScheduler : public ClusterPlace<kCan> {
       const TokenTile entry = next;
       const int row_tile = raster.per_batch.divide(unit).remainder;
       unit += this->clusters();
-      if (unit < raster.units) next = fetch(unit);  // a tile ahead, which hides the trip to L2
+      if (kGoesOn && unit < raster.units) next = fetch(unit);  // a tile ahead, which hides the trip to L2
       if (entry.band_tokens() != 0) {
         f(tile_of(entry, row_tile), false);
       } else if (routing.table != nullptr) {
         break;
       }
-    } while (unit < raster.units);
+    } while (kGoesOn && unit < raster.units);
   }
 
  private:
+  static constexpr bool kGoesOn = (kCan & kOneTile) == 0;
+
   [[nodiscard]] HOTGEMM_DEVICE TokenTile fetch(int unit) const {
     const Routing& routing = this->p_.routing;
     const int index = this->p_.raster.per_batch.divide(unit).quotient;

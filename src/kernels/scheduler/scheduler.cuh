@@ -11,8 +11,9 @@
 
 namespace hotgemm {
 
-// What a kernel can do with its tiles. The scheduler leaves out the arithmetic for the rest.
-enum Scheduling : uint8_t { kPersistent = 1, kSplitK = 2, kMulticast = 4 };
+// What a kernel can do with its tiles. The scheduler leaves out the arithmetic for the rest. kOneTile promises
+// that no block of a grouped product has a second tile.
+enum Scheduling : uint8_t { kPersistent = 1, kSplitK = 2, kMulticast = 4, kOneTile = 8 };
 
 // The blocks that multicast to each other: `count` ranks of the cluster, `stride` apart.
 struct MulticastGroup {

@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(narrow_bound(kTokens, kIsStacked<F>, HOTGEMM_F
   const bool fused = kCanFuse && p.mainloop.fused_prologue;
   if (producer >= 0 && producer != kXOperand && ptx::elect_one()) prefetch_maps(p, producer);
   if constexpr (!kIsStacked<F>) {
-    if (producer < 0) block.template prefetch_first_steps<kStep.weight_bytes()>();
+    if (producer < 0) prefetch_first_steps<kStep.weight_bytes()>(p, scheduler, block.consumer_threads());
   }
   block.set_up(gathering_arrivals(F::format(), fused ? 0 : 1));
 
@@ -96,7 +96,8 @@ __global__ void __launch_bounds__(narrow_bound(kTokens, kIsStacked<F>, HOTGEMM_F
   mainloop.steps().fused_x_origin = scheduler.steps().begin + p.k_partitions;
   if (fused) prefetch_gain(p.raw, block.consumer_threads());
   block.wait_for_inputs();
-  block.template consume<false>(mainloop, [&](const auto& scales) {
+  constexpr bool kHasSpareRegisters = !kIsStacked<F> && !F::Dequantizer::kLeavesScale;
+  block.template consume<kHasSpareRegisters>(mainloop, [&](const auto& scales) {
     if constexpr (kCanFuse) {
       if (fused) return fused_prologue<F>(p, scheduler.steps(), block.consumer_threads());
     }

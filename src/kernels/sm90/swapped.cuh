@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(swapped_max_threads(F::format(), kTokens, kIsS
   const int producer = block.producer();
   if (uses_tma<F>(producer) && ptx::elect_one()) prefetch_maps(p, producer);
   if constexpr (!kIsStacked<F>) {
-    if (producer < 0) block.template prefetch_first_steps<F::format().step().weight_bytes()>();
+    if (producer < 0)
+      prefetch_first_steps<F::format().step().weight_bytes()>(p, block.scheduler, block.consumer_threads());
   }
   block.set_up(kIsStacked<F> ? gathering_arrivals(F::format(), 1) : producer_warps(F::format()));
 

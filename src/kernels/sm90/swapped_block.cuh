@@ -44,20 +44,6 @@ class SwappedBlock {
   [[nodiscard]] HOTGEMM_DEVICE int producer() const { return warp_ - consumer_warps_; }
   [[nodiscard]] HOTGEMM_DEVICE int consumer_threads() const { return consumer_warps_ * kWarpThreads; }
 
-  // The producer's first request has to wait for the ring and for a tensor map. So the consumers prefetch the weight's
-  // first steps meanwhile. Any more than these would stand in the way of the ring's own loads.
-  template <int kStepBytes>
-  HOTGEMM_DEVICE void prefetch_first_steps() const {
-    constexpr int kLines = kStepBytes < 128 ? 2 : 4;
-    const Tile tile = scheduler.first();
-    const int64_t byte = int64_t{scheduler.steps().begin} * kStepBytes + ptx::thread_index() % kLines * 128;
-    if (!p_.weight.regular || byte >= p_.weight.row_bytes) return;
-#pragma unroll 1
-    for (int row = ptx::thread_index() / kLines; row < tile_rows(); row += consumer_threads() / kLines) {
-      ptx::prefetch_l2(p_.weight.row(tile.batch, p_.epilogue.rows.in_weight(tile.row + row)) + byte);
-    }
-  }
-
   // All threads call it. A stage is full after `arrivals` from the producers.
   HOTGEMM_DEVICE void set_up(int arrivals) const {
     const int mainloop_warps = 4 * p_.row_groups.value();
@@ -75,7 +61,11 @@ class SwappedBlock {
   }
 
   [[nodiscard]] HOTGEMM_DEVICE ConsumerContext context() const {
-    return {p_.mainloop, p_.epilogue.rows, row(), tile_rows()};
+    // In the narrow kernel, warps past a short tile's rows idle. Rotating the rows by the partition of K spreads those
+    // warps over the SM's four schedulers.
+    constexpr bool kRotates = kFewTokens && F::format().is_dequantized() && !kIsStacked<F>;
+    const int shift = kRotates ? (warp_ + p_.row_groups.divide(warp_ / 4).quotient) % 4 - warp_ % 4 : 0;
+    return {p_.mainloop, p_.epilogue.rows, row() + kWarpRows * shift, tile_rows()};
   }
 
   HOTGEMM_DEVICE void wait_for_inputs() const {
@@ -84,6 +74,7 @@ class SwappedBlock {
       ptx::prefetch_l2(p_.epilogue.row_scales + p_.epilogue.rows.in_weight(first + 2 * lane_index()));
     }
     warm_params(p_.epilogue, p_.weight.data);
+    if (waits_early()) ptx::cluster_wait();
     wait_and_trigger<F>(p_.mainloop);
   }
 
@@ -99,7 +90,8 @@ class SwappedBlock {
                                                                lesser(tile_rows() - row(), kGroupRows));
       const HeaderScales<F, kTokens> scales{p_.epilogue, tile};
       before_mainloop(scales);
-      const auto slot = ahead<kLooksAhead>([&] { return reduction_.slot(row() + warp_ % 4 * 16, rank); });
+      if constexpr (kFewTokens && !kIsStacked<F>) warm_addend(tile);
+      const auto slot = ahead<kLooksAhead>([&] { return reduction_.slot(context().row + warp_ % 4 * 16, rank); });
       const auto cursor = ahead<kLooksAhead>(
           [&] { return epilogue.cursor(reduction_.share_of(group, rank, p_.epilogue_warpgroups, tile.token)); });
       const auto threads = ahead<kLooksAhead>([&] { return consumer_threads(); });
@@ -108,12 +100,12 @@ class SwappedBlock {
         const StepRange steps = scheduler.steps();
         mainloop.run(turns, tile, {steps.begin + rank, ptx::warp_uniform(steps.end)}, p_.k_partitions, [](int) {});
         if (reduction_.is_split()) {
-          wait_for_cluster();
+          if (!waits_early()) wait_for_cluster();
         } else if (reduction_reuses_ring()) {
           ptx::sync_threads(kMainloopBarrier, p_.row_groups.value() * p_.k_partitions * kWarpgroupThreads);
         }
         reduction_.send<kTokens / 8>(slot(), [&](int fragment) { return mainloop.sums(0, fragment); });
-      } else if (reduction_.is_split()) {
+      } else if (reduction_.is_split() && !waits_early()) {
         wait_for_cluster();
       }
       const Cursor lane_cursor = cursor();
@@ -128,6 +120,23 @@ class SwappedBlock {
   const Ring ring;
 
  private:
+  static constexpr bool kFewTokens = kTokens <= 24;
+
+  // With few tokens, the end of a product is bound by latency. So the cluster barrier is passed before it if possible.
+  [[nodiscard]] HOTGEMM_DEVICE bool waits_early() const {
+    return kFewTokens && reduction_.is_split() && !reduction_reuses_ring();
+  }
+
+  // Reads the tile's addend into L1 while x travels, a sector to a thread. No registers are free to hold it.
+  HOTGEMM_DEVICE void warm_addend(const Tile& tile) const {
+    const EpilogueParams& e = p_.epilogue;
+    if (e.addend.data == nullptr || e.rows.gated) return;
+    const int token = tile.token + ptx::thread_index() / 16, row = ptx::thread_index() % 16 * 16;
+    if (token >= tile.token_end || row >= lesser(tile_rows(), e.rows.count - tile.row)) return;
+    const uint8_t* from = address_of(e.addend, tile.batch, token, tile.row + row);
+    if (ptx::load_global<uint16_t>(from) == 0xFFFF) ptx::prefetch_l2(from);  // without some use, the read is dropped
+  }
+
   [[nodiscard]] HOTGEMM_DEVICE int tile_rows() const { return p_.scheduler.raster.tile_rows; }
   [[nodiscard]] HOTGEMM_DEVICE int row() const { return p_.row_groups.divide(warp_ / 4).remainder * kGroupRows; }
   [[nodiscard]] HOTGEMM_DEVICE bool reduction_reuses_ring() const { return p_.reduction_offset == 0; }

@@ -161,6 +161,7 @@ void mma(SumOf<T> (&d)[4], uint4 a, uint2 b) {
   static_assert(!std::is_same_v<T, e4m3>);
   twin::mma(twin::TypeOf<T>::value, d, a, b);
 }
+void mma_unsigned_a(int (&d)[4], uint4 a, uint2 b);
 
 // thread.cuh
 int thread_index();
