@@ -39,7 +39,7 @@ std::set<int> rows_to_try(const Search& search, const Choice& choice) {
 
 bool is_sensible(const Search& search, const Choice& choice) {
   const double blocks = 1.0 * search.shape.m * search.row_tiles(choice) * choice.split;
-  if (2 * blocks < search.sms - 4) return choice.rows <= 32;
+  if (2 * blocks < search.sms - 4) return choice.rows <= std::max(narrow_row_granule(search.shape), 32);
   return blocks <= 4 * search.sms + 2 || (choice.split == 1 && choice.rows >= 128);
 }
 

@@ -11,6 +11,12 @@ double busiest_groups(const Choice& choice) {
   return 1.0 * ceil_div(choice.rows / kWarpRows * choice.k_partitions, 4) / choice.k_partitions;
 }
 
+// Four partitions of 48 rows give each scheduler three warps in place of four. Other short tiles were no faster in a
+// sweep, and those of fewer rows read so much more of x that they lost up to 20%.
+bool has_useful_rows(const Choice& choice) {
+  return choice.rows % kGroupRows == 0 || (choice.rows == 3 * kWarpRows && choice.k_partitions == 4);
+}
+
 class Narrow : public Swapped {
  public:
   // Without wgmma, batch invariance is left to the portable family.
@@ -39,8 +45,7 @@ class Narrow : public Swapped {
   // More warps finish a fused prologue sooner. They also keep two blocks of one wave off the same SM, where
   // dequantizing to 16 bits would take twice as long while other SMs idle.
   void add_with_ring(Search& search, Choice choice) const override {
-    const bool short_in_vain = choice.rows % kGroupRows != 0 && busiest_groups(choice) == choice.row_groups();
-    if (short_in_vain) return;
+    if (!has_useful_rows(choice)) return;
     if (choice.fused_prologue == 0) return search.add(choice);
     if (!search.shape.format->quantizes_x() && search.is_one_wave(choice)) {
       choice.epilogue_warpgroups = std::max(choice.epilogue_warpgroups, 4 / choice.row_groups());

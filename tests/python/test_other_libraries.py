@@ -274,7 +274,8 @@ def test_a_global_hook_sees_every_module(kind, quantize, hopper):
 @dense_and_quantized
 def test_a_model_has_the_flops_that_it_had(quantize, hopper):
     counts = []
-    for model in pair(hopper, quantize, num_hidden_layers=1):
+    # On a GPU, the counter of PyTorch 2.11 refuses grouped queries.
+    for model in pair(hopper, quantize, num_hidden_layers=1, num_key_value_heads=4):
         with FlopCounterMode(display=False) as counter:
             logits(model.requires_grad_(False))
         counts.append(counter.get_total_flops())
@@ -305,6 +306,18 @@ def test_a_quantized_layer_follows_its_buffers():
     for name, _ in list(layer.named_buffers()):
         accelerate.utils.set_module_tensor_to_device(layer, name, "meta")
     assert layer(torch.empty(2, 64, device="meta")).shape == (2, 8)
+
+
+def test_a_fused_model_follows_its_buffers():
+    model, plain = pair("cpu", "int4")
+    logits(model)
+    for name, _ in [*model.named_parameters(), *model.named_buffers()]:
+        accelerate.utils.set_module_tensor_to_device(model, name, "meta")
+    tokens = prompt(plain).to("meta")
+    with torch.no_grad():
+        assert model(tokens, attention_mask=torch.empty(1, 1, *tokens.shape[1:] * 2, device="meta")).logits.is_meta
+    assert {each.stored.device.type for each in model.modules() if hasattr(each, "stored")} == {"meta"}
+    assert all(layer.merged for layer in model.model.layers)
 
 
 # Code that takes a quantized layer's weight for a tensor

@@ -19,6 +19,7 @@ from .layers import HotgemmLinear, QuantizedLinear
 from .merged import Merged, give_own_memory, is_view, separate
 from .mixture import Mixture
 from .snapshot import Snapshot
+from .stored import Storing
 from .sublayers import Attention, FeedForward, Half, Sublayer
 
 _RECORDED_IN_A_LAYER = ("output_attentions", "output_router_logits")
@@ -133,7 +134,7 @@ class FusedLayer(classes.Derived):
         last = self._last if is_eager else None
         if last is not None and not last[0].holds_for(self):
             last = self._last = None
-        may_remember = last is None and is_eager and self._look_over()
+        may_remember = last is None and is_eager and self._look_over(x.device)
         plan = self.plan
         if plan is None or (arguments and not plan.has_more_steps):
             return _UNFUSED
@@ -143,8 +144,10 @@ class FusedLayer(classes.Derived):
             return _UNFUSED
         return self._examine(plan, may_remember) if last is None else last[1]
 
-    def _look_over(self) -> bool:
+    def _look_over(self, device: torch.device) -> bool:
         """Deals with what other libraries have done to the layer, and tells whether a verdict can outlast the call."""
+        if [each for each in self.modules() if isinstance(each, Storing) and each.follow_buffers(device)]:
+            self.merge()
         if self.plan is not None and (
             any(map(writes.is_under_fsdp, self.plan.parts())) or any(each.is_abandoned() for each in self.merged or ())
         ):
@@ -200,7 +203,7 @@ class FusedHead(classes.Derived):
     def logits(self, x: Tensor) -> Any:
         """The final norm and `lm_head` as one product."""
         head, norm = self.lm_head, self.model.norm
-        if devices.needs_narrowing(x):
+        if devices.needs_narrowing(x) or (isinstance(head, QuantizedLinear) and head.stored.device != x.device):
             return head(norm(x))
         return linear(x, *head.operands(), rms_norm=families.rms_norm(norm), constant_weight=head.is_constant())
 

@@ -117,7 +117,7 @@ class QuantizedLinear(Storing, Layer, nn.Linear):
         if not isinstance(self, QuantizedLinear):  # a hook has kept this method since before the layer became dense
             return type(self).forward(self, input)
         if input.device != self.stored.device:
-            self._follow_buffers(input.device)
+            self.follow_buffers(input.device)
         stored, is_merged = self.stored, self.is_merged
         if is_merged and (input.is_nested or _is_being_measured(input)):
             stored, is_merged = self.weight.alone(), False

@@ -45,7 +45,7 @@ class QuantizedExperts(stored.Storing, Experts):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if hidden_states.device != self.weights()[0].device:
-            self._follow_buffers(hidden_states.device)
+            self.follow_buffers(hidden_states.device)
         x = hidden_states.bfloat16() if devices.needs_narrowing(hidden_states) else hidden_states
         return self.multiply(x, top_k_index, top_k_weights, constant_weight=self.may_promise()).to(hidden_states.dtype)
 

@@ -45,11 +45,15 @@ class Storing(writes.Promising):
         for name in [name for name in self._buffers if name.startswith(_BYTES)]:
             delattr(self, name)
 
-    def _follow_buffers(self, device: torch.device) -> None:
+    def follow_buffers(self, device: torch.device) -> bool:
         """Moves the weights to `device` if a device map or FSDP has moved their buffers there, without `to`."""
-        if any(buffer.device == device for name, buffer in self.named_buffers() if name.startswith(_BYTES)):
+        has_moved = any(each.device != device for each in self.weights()) and any(
+            buffer.device == device for name, buffer in self.named_buffers() if name.startswith(_BYTES)
+        )
+        if has_moved:
             for name, weight in self.quantized().items():
                 setattr(self, name, weight.to(device))
+        return has_moved
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for name, weight in self.quantized().items():

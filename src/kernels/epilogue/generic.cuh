@@ -61,13 +61,22 @@ class GenericEpilogue {
   // Construct it before the mainloop, so that the rows' scales and biases load meanwhile. `corner` is where its 64 rows
   // start.
   HOTGEMM_DEVICE GenericEpilogue(const EpilogueParams& e, const Tile& corner, int rows = kGroupRows)
+      : GenericEpilogue(e, corner, rows, nullptr) {
+    load_terms();
+  }
+
+  // This one touches no global memory, and leaves load_terms() to the caller.
+  HOTGEMM_DEVICE GenericEpilogue(const EpilogueParams& e, const Tile& corner, int rows, std::nullptr_t /*terms*/)
       : e_(e), corner_(corner) {
     const int row = corner.row + 2 * lane_index();
     const int left = lesser(e.rows.count, corner.row + rows) - row;
     column_ = e.rows.gated ? row / 2 : row;
     columns_ = lesser(left, e.rows.gated ? 1 : 2);
-    terms_[0] = row_terms<F>(e, corner, row);
-    terms_[1] = row_terms<F>(e, corner, row + 1);
+  }
+
+  HOTGEMM_DEVICE void load_terms() {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) terms_[i] = row_terms<F>(e_, corner_, corner_.row + 2 * lane_index() + i);
   }
 
   [[nodiscard]] HOTGEMM_DEVICE Cursor cursor(Patches patches) const {
@@ -207,7 +216,7 @@ class GenericEpilogue {
   const EpilogueParams& e_;
   const Tile corner_;
   int column_, columns_;
-  RowTerms terms_[2];
+  RowTerms terms_[2] = {};
 };
 
 }  // namespace hotgemm

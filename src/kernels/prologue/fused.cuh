@@ -15,13 +15,14 @@ HOTGEMM_DEVICE void fused_prologue_as(const SwappedParams& p, StepRange steps, i
   constexpr bool kQuantizes = kTo != XQuantization::kNone;
   constexpr int kStepColumns = kNarrowTokenBytes / (kQuantizes ? 1 : 2);
   constexpr int kDtype = std::is_same_v<T, f16> ? HOTGEMM_F16 : HOTGEMM_BF16;
+  constexpr int kRuns = kQuantizes ? 4 : 2;  // in flight together, as far as registers allow
   const int stride = 8 * threads;
 
   const RawToken<T> token(p.raw, 0, 0, nullptr);
   TokenStatistics statistics{};
 #pragma unroll 1
-  for (int k = 8 * ptx::thread_index(); k < p.raw.k; k += 4 * stride) {
-    float runs[4][8];
+  for (int k = 8 * ptx::thread_index(); k < p.raw.k; k += kRuns * stride) {
+    float runs[kRuns][8];
     token.read(runs, kNormed, k, stride, statistics);
   }
   statistics.combine_block<kQuantizes>(kNormed, threads, ptx::shared_base() + kStatisticsOffset);

@@ -95,7 +95,6 @@ __global__ void __launch_bounds__(narrow_bound(kTokens, kIsStacked<F>, HOTGEMM_F
   Mainloop<F, NarrowSteps<F, kTokens>> mainloop(block.context(), scheduler.multicast());
   mainloop.steps().fused_x_origin = scheduler.steps().begin + p.k_partitions;
   if (fused) prefetch_gain(p.raw, block.consumer_threads());
-  block.wait_for_inputs();
   constexpr bool kHasSpareRegisters = !kIsStacked<F> && !F::Dequantizer::kLeavesScale;
   block.template consume<kHasSpareRegisters>(mainloop, [&](const auto& scales) {
     if constexpr (kCanFuse) {

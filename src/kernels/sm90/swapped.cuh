@@ -44,7 +44,6 @@ __global__ void __launch_bounds__(swapped_max_threads(F::format(), kTokens, kIsS
   }
 
   WgmmaMainloop<F, 1, kTokens> mainloop(block.context(), block.scheduler.multicast());
-  block.wait_for_inputs();
   constexpr bool kHasSpareRegisters = !F::format().is_promoted() && !(kIsStacked<F> && F::format().is_microscaled());
   block.template consume<kHasSpareRegisters>(mainloop, [](const auto& scales) { scales.fetch(); });
 }

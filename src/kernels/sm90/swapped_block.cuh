@@ -68,44 +68,46 @@ class SwappedBlock {
     return {p_.mainloop, p_.epilogue.rows, row() + kWarpRows * shift, tile_rows()};
   }
 
-  HOTGEMM_DEVICE void wait_for_inputs() const {
-    if constexpr (F::format().scales.per_row && !kIsStacked<F>) {
-      const int first = scheduler.first().row + row();
-      ptx::prefetch_l2(p_.epilogue.row_scales + p_.epilogue.rows.in_weight(first + 2 * lane_index()));
-    }
-    warm_params(p_.epilogue, p_.weight.data);
-    if (waits_early()) ptx::cluster_wait();
-    wait_and_trigger<F>(p_.mainloop);
-  }
-
-  // All consumers call it. before_mainloop(scales) must see to it that the tile's token scales are in the header.
-  // Where there are registers to spare, kLooksAhead works out the epilogue's addresses while the first loads travel.
+  // All consumers call it, before the wait. before_mainloop(scales) follows that, and must see to it that the tile's
+  // token scales are in the header. Where there are registers to spare, kLooksAhead works out the epilogue's addresses
+  // before the wait too.
   template <bool kLooksAhead, class Mainloop, class BeforeMainloop>
   HOTGEMM_DEVICE void consume(Mainloop& mainloop, BeforeMainloop before_mainloop) const {
     const Divisor::Result place = p_.row_groups.divide(warp_ / 4);
     const int rank = place.quotient, group = place.remainder;
     Ring turns = ring.every(p_.k_partitions, rank);
+    if (!kWaitsLate) wait_for_inputs();
     scheduler.for_each([&](const Tile& tile, bool /*last*/) {
-      const GenericEpilogue<F, kTokens <= 16 ? 1 : 4> epilogue(p_.epilogue, tile.shifted(row()),
-                                                               lesser(tile_rows() - row(), kGroupRows));
+      GenericEpilogue<F, kTokens <= 16 ? 1 : 4> epilogue(p_.epilogue, tile.shifted(row()),
+                                                         lesser(tile_rows() - row(), kGroupRows), nullptr);
       const HeaderScales<F, kTokens> scales{p_.epilogue, tile};
-      before_mainloop(scales);
-      if constexpr (kFewTokens && !kIsStacked<F>) warm_addend(tile);
+      const auto start_loads = [&] {
+        epilogue.load_terms();
+        before_mainloop(scales);
+      };
+      if (!kWaitsLate) start_loads();
       const auto slot = ahead<kLooksAhead>([&] { return reduction_.slot(context().row + warp_ % 4 * 16, rank); });
       const auto cursor = ahead<kLooksAhead>(
           [&] { return epilogue.cursor(reduction_.share_of(group, rank, p_.epilogue_warpgroups, tile.token)); });
       const auto threads = ahead<kLooksAhead>([&] { return consumer_threads(); });
+      if constexpr (kWaitsLate) {
+        const uint8_t* addend = addend_sector(tile);
+        wait_for_inputs();
+        start_loads();
+        // No registers are free to hold the addend, so it waits in L1. Without some use, the read would be dropped.
+        if (addend != nullptr && ptx::load_global<uint16_t>(addend) == 0xFFFF) ptx::prefetch_l2(addend);
+      }
 
       if (rank < p_.k_partitions) {
         const StepRange steps = scheduler.steps();
         mainloop.run(turns, tile, {steps.begin + rank, ptx::warp_uniform(steps.end)}, p_.k_partitions, [](int) {});
         if (reduction_.is_split()) {
-          if (!waits_early()) wait_for_cluster();
+          if (!meets_cluster_early()) wait_for_cluster();
         } else if (reduction_reuses_ring()) {
           ptx::sync_threads(kMainloopBarrier, p_.row_groups.value() * p_.k_partitions * kWarpgroupThreads);
         }
         reduction_.send<kTokens / 8>(slot(), [&](int fragment) { return mainloop.sums(0, fragment); });
-      } else if (reduction_.is_split() && !waits_early()) {
+      } else if (reduction_.is_split() && !meets_cluster_early()) {
         wait_for_cluster();
       }
       const Cursor lane_cursor = cursor();
@@ -120,21 +122,31 @@ class SwappedBlock {
   const Ring ring;
 
  private:
-  static constexpr bool kFewTokens = kTokens <= 24;
+  // With few tokens, a chain is bound by the latency from one wait to the next. So all that can comes before the wait:
+  // the cluster barrier, and the epilogue's set-up where the tile is known.
+  static constexpr bool kFewTokens = kTokens <= 24, kWaitsLate = kFewTokens && !kIsStacked<F>;
 
-  // With few tokens, the end of a product is bound by latency. So the cluster barrier is passed before it if possible.
-  [[nodiscard]] HOTGEMM_DEVICE bool waits_early() const {
+  [[nodiscard]] HOTGEMM_DEVICE bool meets_cluster_early() const {
     return kFewTokens && reduction_.is_split() && !reduction_reuses_ring();
   }
 
-  // Reads the tile's addend into L1 while x travels, a sector to a thread. No registers are free to hold it.
-  HOTGEMM_DEVICE void warm_addend(const Tile& tile) const {
+  HOTGEMM_DEVICE void wait_for_inputs() const {
+    if constexpr (F::format().scales.per_row && !kIsStacked<F>) {
+      const int first = scheduler.first().row + row();
+      ptx::prefetch_l2(p_.epilogue.row_scales + p_.epilogue.rows.in_weight(first + 2 * lane_index()));
+    }
+    warm_params(p_.epilogue, p_.weight.data);
+    if (meets_cluster_early()) ptx::cluster_wait();
+    wait_and_trigger<F>(p_.mainloop);
+  }
+
+  // This thread's 32 bytes of the tile's addend, or null.
+  [[nodiscard]] HOTGEMM_DEVICE const uint8_t* addend_sector(const Tile& tile) const {
     const EpilogueParams& e = p_.epilogue;
-    if (e.addend.data == nullptr || e.rows.gated) return;
     const int token = tile.token + ptx::thread_index() / 16, row = ptx::thread_index() % 16 * 16;
-    if (token >= tile.token_end || row >= lesser(tile_rows(), e.rows.count - tile.row)) return;
-    const uint8_t* from = address_of(e.addend, tile.batch, token, tile.row + row);
-    if (ptx::load_global<uint16_t>(from) == 0xFFFF) ptx::prefetch_l2(from);  // without some use, the read is dropped
+    const bool exists = e.addend.data != nullptr && !e.rows.gated && token < tile.token_end &&
+                        row < lesser(tile_rows(), e.rows.count - tile.row);
+    return kept(exists ? address_of(e.addend, tile.batch, token, tile.row + row) : nullptr);
   }
 
   [[nodiscard]] HOTGEMM_DEVICE int tile_rows() const { return p_.scheduler.raster.tile_rows; }
