@@ -70,7 +70,7 @@ class SwappedBlock {
 
   // All consumers call it, before the wait. before_mainloop(scales) follows that, and must see to it that the tile's
   // token scales are in the header. Where there are registers to spare, kLooksAhead works out the epilogue's addresses
-  // before the wait too.
+  // ahead of the mainloop.
   template <bool kLooksAhead, class Mainloop, class BeforeMainloop>
   HOTGEMM_DEVICE void consume(Mainloop& mainloop, BeforeMainloop before_mainloop) const {
     const Divisor::Result place = p_.row_groups.divide(warp_ / 4);
