@@ -1,6 +1,7 @@
 // Layers of experts, held to their products run one by one. Those have tests of their own.
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "operands.h"
@@ -118,9 +119,11 @@ class Layer {
   }
 
   testing::AssertionResult is_right(const std::string& plan) {
-    if (expected_.empty()) expected_ = reference();
+    const bool by_gemv = (plan.empty() ? plans().front() : plan).starts_with("grouped_gemv");
+    std::vector<Expected>& expected = expected_[by_gemv];
+    if (expected.empty()) expected = reference(by_gemv);
     const testing::AssertionResult ran = operands_.runs(problem_, plan, hotgemm_experts_scratch_bytes, hotgemm_experts);
-    return (ran ? operands_.gave(expected_, plan) : testing::AssertionResult(ran))
+    return (ran ? operands_.gave(expected, plan) : testing::AssertionResult(ran))
            << "gate_up: " << case_.gate_up << "\nids: " << testing::PrintToString(case_.ids);
   }
 
@@ -136,20 +139,23 @@ class Layer {
     return c;
   }
 
-  static std::vector<float> run(Case c, Values values) {
+  static std::vector<float> run(Case c, Values values, bool by_gemv = false) {
     c.out_dtype = c.dtype;
     c.residual.reset();
     c.residual_is_out = false;
-    c.batch_invariant = true;  // which norms x as a layer does
+    // Either norms x as the layer does. The gemv kernel alone does not round the result to 16 bits.
+    c.batch_invariant = !by_gemv;
     Product product(c, std::move(values));
-    EXPECT_TRUE(product.runs());
+    EXPECT_TRUE(product.runs(by_gemv ? "gemv_int4" + std::string(c.dtype == HOTGEMM_F16 ? "f16" : "bf16") +
+                                           "_8 rows=64 stages=2 fused_prologue=1"
+                                     : ""));
     return product.result;
   }
 
   [[nodiscard]] bool has_expert(size_t slot) const { return case_.ids[slot] >= 0 && case_.ids[slot] < case_.experts; }
 
   // A slot's result may be off by a rounding, since its sums are not exact and come in another order.
-  [[nodiscard]] std::vector<Expected> reference() const {
+  [[nodiscard]] std::vector<Expected> reference(bool by_gemv) const {
     const Case& down = case_.down;
     const double roundoff = down.dtype == HOTGEMM_F16 ? 0x1p-10 : 0x1p-7;
     std::vector<Expected> expected(down.m * down.n, {0, 0});
@@ -161,7 +167,9 @@ class Layer {
       Values first = gate_up_[expert], second = down_[expert];
       first.x = gate_up_[0].x;
       first.norm_gain = gate_up_[0].norm_gain;
-      second.x = run(case_.gate_up, first);
+      Case up = case_.gate_up;
+      if (by_gemv) up.sm_limit = 0;
+      second.x = run(up, first, by_gemv);
       const std::vector<float> results = run(down, second);
       const double noise = roundoff / 8 * std::abs(std::ranges::max(results, {}, [](float v) { return std::abs(v); }));
       for (size_t slot = 0; slot < case_.ids.size(); ++slot) {
@@ -180,7 +188,7 @@ class Layer {
   std::vector<Values> gate_up_, down_;  // the first expert's also have the layer's x, gain and residual
   std::vector<float> weights_;
   hotgemm_experts_problem problem_ = HOTGEMM_EXPERTS_PROBLEM_INIT;
-  std::vector<Expected> expected_;
+  std::map<bool, std::vector<Expected>> expected_;  // by whether gate_up is a gemv
 };
 
 class Experts : public DeviceTest, public testing::WithParamInterface<int> {};

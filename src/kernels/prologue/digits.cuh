@@ -34,7 +34,7 @@ class DigitPrologue {
     columns_left_ = kept(lesser(steps.end * kStepColumns, p.raw.k) - column);
     steps_left_ = steps.end - steps.begin - warp_index();
     to_ = ptx::shared_base() + p.mainloop.operands[kXOperand].offset + warp_index() * kDigitStepBytes;
-    // The B fragment's lane 4 column + word reads this lane's digits, where the column is 4 half + digit.
+    // A digit's column of B is 4 * half + digit, and lane 4 * column + word reads it back.
     const int half = lane / 16, chunk = lane / 4 % 4;
     lane_offset_ = kept(chunk / 2 * kDigitPlaneBytes + 16 * (16 * half + lane % 4) + chunk % 2 * 8);
   }
