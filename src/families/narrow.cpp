@@ -12,9 +12,12 @@ double busiest_groups(const Choice& choice) {
 }
 
 // Four partitions of 48 rows give each scheduler three warps in place of four. Other short tiles were no faster in a
-// sweep, and those of fewer rows read so much more of x that they lost up to 20%.
-bool has_useful_rows(const Choice& choice) {
-  return choice.rows % kGroupRows == 0 || (choice.rows == 3 * kWarpRows && choice.k_partitions == 4);
+// sweep, and those of fewer rows read so much more of x that they lost up to 20%. A block that quantizes x for itself
+// loses more than that tile gains.
+bool has_useful_rows(const Choice& choice, const Shape& shape) {
+  if (choice.rows % kGroupRows == 0) return true;
+  if (choice.fused_prologue != 0 && shape.format->quantizes_x()) return false;
+  return choice.rows == 3 * kWarpRows && choice.k_partitions == 4;
 }
 
 class Narrow : public Swapped {
@@ -45,7 +48,7 @@ class Narrow : public Swapped {
   // More warps finish a fused prologue sooner. They also keep two blocks of one wave off the same SM, where
   // dequantizing to 16 bits would take twice as long while other SMs idle.
   void add_with_ring(Search& search, Choice choice) const override {
-    if (!has_useful_rows(choice)) return;
+    if (!has_useful_rows(choice, search.shape)) return;
     if (choice.fused_prologue == 0) return search.add(choice);
     if (!search.shape.format->quantizes_x() && search.is_one_wave(choice)) {
       choice.epilogue_warpgroups = std::max(choice.epilogue_warpgroups, 4 / choice.row_groups());

@@ -124,7 +124,8 @@ __global__ void __launch_bounds__(kPrepareMaxThreads, 2) prepare(const __grid_co
     ptx::let_next_grid_start();
     if constexpr (!std::is_void_v<T>) prefetch_token(p, index + p.tokens_ahead);
     preparer.run();
-    if ((index += ptx::grid_blocks()) >= p.all_tokens) break;
+    index += ptx::grid_blocks();
+    if (index >= p.all_tokens) break;
     ptx::sync_block();
   }
 }
