@@ -87,6 +87,14 @@ def test_vmap_over_each_argument_of_linear(mapped, kernels):
     assert_same(torch.vmap(ours, mapped)(*arguments), theirs(*arguments))
 
 
+@torch.no_grad()
+def test_vmap_over_no_samples(kernels):
+    x, weight, none = whole(2, 16, device=kernels), whole(8, 16, device=kernels), whole(0, 8, device=kernels)
+    assert torch.vmap(lambda bias: hotgemm.linear(x, weight, bias))(none).shape == (0, 2, 8)
+    routed = torch.vmap(lambda bias: hotgemm.route(x[:, :8], 3, bias=bias))(none)
+    assert [each.shape for each in routed] == [(0, 2, 3)] * 2
+
+
 @pytest.mark.parametrize("mapped", [(0, None), (None, 0), (0, 0)])
 @pytest.mark.parametrize("shapes", [((8,), (8,)), ((8,), (2, 8, 4)), ((2, 5, 8), (8,)), ((5, 8), (2, 8, 4))], ids=str)
 def test_vmap_of_matmul_is_one_product(shapes, mapped, kernels):

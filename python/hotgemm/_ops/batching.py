@@ -35,10 +35,13 @@ def _map_tokens(operator: Any, info: Any, dimensions: Dimensions, *arguments: An
         for name, tensor in batched.items():
             named[name] = _with_rank(tensor.expand(info.batch_size, *tensor.shape[1:]), rank)
         return operator(**named), 0
-    results = [operator(**named | {name: batched[name][index] for name in mapped}) for index in range(info.batch_size)]
+    samples = [{name: batched[name][index] for name in mapped} for index in range(info.batch_size)]
+    # With no samples, one of zeros gives the result's shape.
+    samples = samples or [{name: batched[name].new_zeros(batched[name].shape[1:]) for name in mapped}]
+    results = [operator(**named | sample) for sample in samples]
     if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    return tuple(torch.stack(each) for each in zip(*results, strict=True)), 0
+        return torch.stack(results)[: info.batch_size], 0
+    return tuple(torch.stack(each)[: info.batch_size] for each in zip(*results, strict=True)), 0
 
 
 def _map_matmul(info: Any, dimensions: Dimensions, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, int]:
