@@ -39,6 +39,8 @@ STABLE_TORCH_LIBRARY(hotgemm, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(hotgemm, CUDA, backend) { implement_products(backend); }
 
+STABLE_TORCH_LIBRARY_IMPL(hotgemm, Meta, backend) { backend.impl("pack", boxed<pack_on_meta>); }
+
 STABLE_TORCH_LIBRARY_IMPL(hotgemm, CompositeExplicitAutograd, any_backend) {
   for (const Forms& product : products()) product.implement_explain(any_backend);
 }

@@ -24,8 +24,12 @@ struct PlainForm {
   OptionalTensor order = stack.next<OptionalTensor>();
   OptionalTensor block_scales = stack.next<OptionalTensor>();
 
+  [[nodiscard]] hotgemm_plain_weight without_arrays() const {
+    return describe(n, k, kind, codes.dim() == 3 ? codes.size(0) : 0);
+  }
+
   [[nodiscard]] hotgemm_plain_weight weight() const {
-    hotgemm_plain_weight weight = describe(n, k, kind, codes.dim() == 3 ? codes.size(0) : 0);
+    hotgemm_plain_weight weight = without_arrays();
     weight.codes = array<uint8_t>(codes);
     weight.scales = array<float>(scales);
     weight.zero_points = array<uint8_t>(zero_points);
@@ -77,6 +81,11 @@ Tensor pack(Stack& stack) {
   const auto guard = make_current(device);
   check_status(hotgemm_pack(&weight, packed.mutable_data_ptr(), current_stream(device)));
   return packed;
+}
+
+Tensor pack_on_meta(Stack& stack) {
+  const Device meta(torch::headeronly::DeviceType::Meta);
+  return allocate({packed_bytes(PlainForm{stack}.without_arrays())}, Dtype::Byte, meta);
 }
 
 void unpack(Stack& stack) {

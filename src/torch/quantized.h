@@ -15,6 +15,7 @@ void check_packed(const Tensor& packed, const hotgemm_plain_weight& weight);
 // Their last arguments are a plain form, whose arrays have the shapes and dtypes of python/hotgemm/_quantized/plain.py.
 void quantize(Stack& stack);
 Tensor pack(Stack& stack);
+Tensor pack_on_meta(Stack& stack);  // for fake tensors, since only the library knows the size
 void unpack(Stack& stack);
 
 }  // namespace hotgemm::binding

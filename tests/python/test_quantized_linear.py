@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import Operators, assert_same, error, reference, whole
+from torch._subclasses import FakeTensorMode
 
 import hotgemm
 
@@ -162,6 +163,15 @@ def test_the_sizes_of_real_models_at_every_m(gpu, name, portable, n, k):
 def test_explain_plans_for_a_card_that_is_not_here(name, where):
     x, weight, bias = operands(where, name)
     assert f"_{name.replace('_', '')}" in hotgemm.explain(x, weight, bias, card="H100")["kernel"]
+
+
+@every_format
+def test_a_fake_weight_has_the_size_of_a_real_one(kernels, name):
+    real = operands(kernels, name)[1]
+    with FakeTensorMode():
+        x, weight, bias = operands(kernels, name)
+        assert hotgemm.linear(x, weight, bias).shape == (3, 40)
+    assert weight.nbytes == real.nbytes
 
 
 @pytest.mark.parametrize("bias_dtype", [torch.float16, torch.float32])
