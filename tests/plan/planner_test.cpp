@@ -107,6 +107,16 @@ TEST(Planner, ANarrowTileIsShortOnlyWhereThatEasesTheBusiestScheduler) {
   EXPECT_THAT(partitions, testing::ElementsAre(4));
 }
 
+TEST(Planner, ABlockThatQuantizesXHasNoShortTile) {
+  Shape shape = product(1, 5120, 5120, format_of<Ternary>());
+  shape.prepared = shape.raw_x_regular = true;
+  std::set<int> fused_prologues;
+  for (const Plan& plan : ranked_plans(shape, h100())) {
+    if (plan.narrow() && plan.rows == 48) fused_prologues.insert(plan.fused_prologue);
+  }
+  EXPECT_THAT(fused_prologues, testing::ElementsAre(0));
+}
+
 TEST(Planner, InAFusedLayerOnlyALongGatedStreamOfFewTokensIsDirect) {
   const auto family = [](Shape shape, const char* card = "H100", int sm_limit = 0) {
     shape.gated = shape.prepared = true;
