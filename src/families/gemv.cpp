@@ -15,6 +15,16 @@ constexpr int kMostBlockSteps = 64;         // whose digits leave room for a rin
 constexpr double kClocksPerGroup = 335;     // of an SM, for a step of 64 rows
 constexpr double kClocksPerWarp = 450;      // for a step, however idle the SM
 constexpr double kSlowLoadLatencyUs = 1.5;  // while the previous product is still streaming
+constexpr int kEntryBytes = 8;              // of a row's scales in one step, at groups of 128
+
+// These products are so short that their neighbours decide which plan is best. So the constants of the price were
+// fitted on whole layers, which the correction's sweeps do not time.
+constexpr double kPrologueLapUs = 0.62;
+constexpr double kClusterUs = 0.45, kLargeClusterUs = 0.25;  // a cluster of more than two pays both
+constexpr double kAllSmsUs = 1.6;                            // the next kernel starts soonest on SMs that are left free
+constexpr double kSharedSmUs = 0.65;                         // for blocks of this product that run side by side
+constexpr double kOverHalfAnSmUs = 0.55;                     // of shared memory, in a layer of experts
+constexpr double kPreloadGain = 0.41, kMostPreloadUs = 8;    // of what the rings load before the wait
 
 int row_warps(const Choice& choice) { return choice.rows / kWarpRows; }
 int consumer_warps(const Choice& choice) { return row_warps(choice) * choice.k_partitions; }
@@ -37,7 +47,8 @@ std::set<int> rows_to_try(const Search& search, const Choice& choice) {
   return rows;
 }
 
-bool is_sensible(const Search& search, const Choice& choice) {
+// Only the shortest tiles may leave half the SMs idle, and only tall, unsplit ones may give each more than four blocks.
+bool has_useful_grid(const Search& search, const Choice& choice) {
   const double blocks = 1.0 * search.shape.m * search.row_tiles(choice) * choice.split;
   if (2 * blocks < search.sms - 4) return choice.rows <= std::max(narrow_row_granule(search.shape), 32);
   return blocks <= 4 * search.sms + 2 || (choice.split == 1 && choice.rows >= 128);
@@ -45,14 +56,14 @@ bool is_sensible(const Search& search, const Choice& choice) {
 
 // A ring that takes a part of an SM leaves room for another block, or for the next kernel's.
 void add_rings(Search& search, Choice choice) {
-  const int steps = block_steps(choice, search.shape), turns = choice.k_partitions;
+  const int steps = block_steps(choice, search.shape), partitions = choice.k_partitions;
   const int extras = kHeaderBytes + reduction_bytes(choice) + steps * kDigitStepBytes;
-  const int needed = std::clamp(round_up(steps, turns), 2, kMaxStages);
-  const int fewest = std::min(std::max(2 * turns, 3), steps);
+  const int needed = std::clamp(round_up(steps, partitions), 2, kMaxStages);
+  const int fewest = std::min(std::max(2 * partitions, 3), steps);
   int previous_stages = 0;
   for (const int kilobytes : {55, 74, 112, 150, 226}) {
     const int room = (kilobytes * 1024 - extras) / step_layout(choice, search.shape).bytes;
-    choice.stages = std::min(room / turns * turns, needed);
+    choice.stages = std::min(room / partitions * partitions, needed);
     if (choice.stages >= fewest && choice.stages != previous_stages) search.add(choice);
     previous_stages = choice.stages;
   }
@@ -77,7 +88,7 @@ class Gemv : public FamilyHost {
       if (steps > kMostBlockSteps || (steps < 2 && split > 1)) continue;
       for (const int rows : rows_to_try(search, choice)) {
         choice.rows = rows;
-        if (rows > 256 || !is_sensible(search, choice)) continue;
+        if (rows > 256 || !has_useful_grid(search, choice)) continue;
         for (choice.k_partitions = 1; choice.k_partitions <= 8; choice.k_partitions *= 2) {
           const bool idles_a_scheduler = consumer_warps(choice) < 4 && 2 * choice.k_partitions <= std::min(steps, 8);
           if (!idles_a_scheduler) add_rings(search, choice);
@@ -110,32 +121,34 @@ class Gemv : public FamilyHost {
     return {1.0 * plan.rows / kGroupRows, kClocksPerGroup, 1.0 * plan.stages, kClocksPerWarp};
   }
 
-  // These products are so short that their neighbours decide which plan is best. So the constants were fitted on whole
-  // layers, which the correction's sweeps do not time.
   [[nodiscard]] std::optional<Price> own_price(const Plan& plan, const Shape& shape,
                                                const Device& device) const override {
     const int sms = reached_sms(plan, shape, device), resident = resident_blocks(plan, device);
-    const int load = ceil_div(plan.blocks, sms), waves = ceil_div(load, resident), steps = block_steps(plan, shape);
-    const double row_step_us = (plan.step().weight_bytes() + 8) / (kDramEfficiency * device.dram_bytes_per_us);
-    const double stream = row_step_us * shape.m * shape.n * plan.steps(shape.k);
-    double cubes = 0;  // a soft maximum
-    for (const double limit : {stream, 1.0 * load * steps * plan.rows / kGroupRows * kClocksPerGroup / kClocksPerUs,
-                               kSlowLoadLatencyUs * waves * steps / plan.stages,
-                               kClocksPerWarp * waves * ceil_div(steps, plan.k_partitions) / kClocksPerUs}) {
-      cubes += limit * limit * limit;
-    }
+    const int per_sm = ceil_div(plan.blocks, sms), waves = ceil_div(per_sm, resident), steps = block_steps(plan, shape);
+    const double row_step_us =
+        (plan.step().weight_bytes() + kEntryBytes) / (kDramEfficiency * device.dram_bytes_per_us);
+
+    // The mainloop takes a soft maximum of its four limits.
+    const double dram_us = row_step_us * shape.m * shape.n * plan.steps(shape.k);
+    const double sm_us = 1.0 * per_sm * steps * plan.rows / kGroupRows * kClocksPerGroup / kClocksPerUs;
+    const double ring_us = kSlowLoadLatencyUs * waves * steps / plan.stages;
+    const double warp_us = kClocksPerWarp * waves * ceil_div(steps, plan.k_partitions) / kClocksPerUs;
+    double cubes = 0;
+    for (const double limit : {dram_us, sm_us, ring_us, warp_us}) cubes += limit * limit * limit;
     const int prologue_laps = waves * ceil_div(steps, kDigitBatch * consumer_warps(plan));
-    const double time =
-        std::cbrt(cubes) + 0.62 * prologue_laps + (plan.split > 1 ? 0.45 : 0) + (plan.split > 2 ? 0.25 : 0);
+    const double time = std::cbrt(cubes) + kPrologueLapUs * prologue_laps + (plan.split > 1 ? kClusterUs : 0) +
+                        (plan.split > 2 ? kLargeClusterUs : 0);
 
     // In a layer, no plan of another family has come within 5% of this kernel, whatever the correction expects.
-    double premium = -0.25 * stream - 2;
-    premium +=
-        1.6 * plan.blocks / load / device.sms;  // the next kernel starts soonest on SMs that this one leaves free
-    if (shape.grouping) return Price{time, premium + (2 * plan.shared_bytes > device.shared_bytes ? 0.55 : 0)};
-    const double preloaded =
+    const double head_start = 0.25 * dram_us + 2;
+    const double premium = kAllSmsUs * plan.blocks / per_sm / device.sms - head_start;
+    if (shape.grouping) {
+      return Price{time, premium + (2 * plan.shared_bytes > device.shared_bytes ? kOverHalfAnSmUs : 0)};
+    }
+    const double preload_us =
         row_step_us * std::min(plan.blocks, sms * resident) * std::min(plan.stages, steps) * plan.rows;
-    return Price{time, premium - 0.41 * std::min(preloaded, 8.0) + (load > 1 && resident > 1 ? 0.65 : 0)};
+    return Price{time, premium - kPreloadGain * std::min(preload_us, kMostPreloadUs) +
+                           (per_sm > 1 && resident > 1 ? kSharedSmUs : 0)};
   }
 
   void launch(const Call& call, const Operands& operands) const override {

@@ -127,9 +127,8 @@ Operands stage_operands(const Call& call) {
   const Shape& shape = call.shape;
   const Scratch& scratch = call.plan.scratch;
   Operands operands{};
-  operands.raw = {
-      call.problem.x,           call.problem.norm_gain, nullptr, shape.k, 1 / static_cast<float>(std::max(shape.k, 1)),
-      call.problem.norm_epsilon};
+  const float inverse_k = 1 / static_cast<float>(std::max(shape.k, 1));
+  operands.raw = {call.problem.x, call.problem.norm_gain, nullptr, shape.k, inverse_k, call.problem.norm_epsilon};
   if (shape.format->is_quantized()) {
     find_packed_parts(call, operands);
   } else if (scratch.relaid_weight) {

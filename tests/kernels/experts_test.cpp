@@ -145,6 +145,7 @@ class Layer {
     c.residual_is_out = false;
     // Either norms x as the layer does. The gemv kernel alone does not round the result to 16 bits.
     c.batch_invariant = !by_gemv;
+    if (by_gemv) c.sm_limit = 0;
     Product product(c, std::move(values));
     EXPECT_TRUE(product.runs(by_gemv ? "gemv_int4" + std::string(c.dtype == HOTGEMM_F16 ? "f16" : "bf16") +
                                            "_8 rows=64 stages=2 fused_prologue=1"
@@ -167,9 +168,7 @@ class Layer {
       Values first = gate_up_[expert], second = down_[expert];
       first.x = gate_up_[0].x;
       first.norm_gain = gate_up_[0].norm_gain;
-      Case up = case_.gate_up;
-      if (by_gemv) up.sm_limit = 0;
-      second.x = run(up, first, by_gemv);
+      second.x = run(case_.gate_up, first, by_gemv);
       const std::vector<float> results = run(down, second);
       const double noise = roundoff / 8 * std::abs(std::ranges::max(results, {}, [](float v) { return std::abs(v); }));
       for (size_t slot = 0; slot < case_.ids.size(); ++slot) {

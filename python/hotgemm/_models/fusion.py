@@ -146,7 +146,8 @@ class FusedLayer(classes.Derived):
 
     def _look_over(self, device: torch.device) -> bool:
         """Deals with what other libraries have done to the layer, and tells whether a verdict can outlast the call."""
-        if [each for each in self.modules() if isinstance(each, Storing) and each.follow_buffers(device)]:
+        moved = [each.follow_buffers(device) for each in self.modules() if isinstance(each, Storing)]
+        if any(moved):
             self.merge()
         if self.plan is not None and (
             any(map(writes.is_under_fsdp, self.plan.parts())) or any(each.is_abandoned() for each in self.merged or ())

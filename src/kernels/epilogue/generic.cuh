@@ -53,6 +53,8 @@ HOTGEMM_DEVICE Cursor kept(Cursor cursor) {
   return {cursor.patches, kept(cursor.end), kept(cursor.out)};
 }
 
+struct DeferTerms {};
+
 // Four warps finish 64 rows: each warp a pair of tokens from every patch, and each lane a pair of rows. kBatch patches
 // go through together, so that their loads overlap and each run-time choice is made once for all of them.
 template <class F, int kBatch>
@@ -61,12 +63,12 @@ class GenericEpilogue {
   // Construct it before the mainloop, so that the rows' scales and biases load meanwhile. `corner` is where its 64 rows
   // start.
   HOTGEMM_DEVICE GenericEpilogue(const EpilogueParams& e, const Tile& corner, int rows = kGroupRows)
-      : GenericEpilogue(e, corner, rows, nullptr) {
+      : GenericEpilogue(e, corner, rows, DeferTerms{}) {
     load_terms();
   }
 
   // This one touches no global memory, and leaves load_terms() to the caller.
-  HOTGEMM_DEVICE GenericEpilogue(const EpilogueParams& e, const Tile& corner, int rows, std::nullptr_t /*terms*/)
+  HOTGEMM_DEVICE GenericEpilogue(const EpilogueParams& e, const Tile& corner, int rows, DeferTerms /*tag*/)
       : e_(e), corner_(corner) {
     const int row = corner.row + 2 * lane_index();
     const int left = lesser(e.rows.count, corner.row + rows) - row;

@@ -10,6 +10,9 @@
 
 namespace hotgemm {
 
+// The variant of a warp whose rows lie past the tile's. It only waits for each stage and releases it.
+struct IdleWarp {};
+
 template <class F, int kTokens>
 class NarrowSteps {
  public:
@@ -33,12 +36,11 @@ class NarrowSteps {
 
   template <class Function>
   HOTGEMM_DEVICE void with_variant(Function f) const {
-    if (!kIsStacked<F> && ptx::warp_uniform(context_.warp_row()) >= context_.tile_rows) return f(nullptr);
+    if (!kIsStacked<F> && ptx::warp_uniform(context_.warp_row()) >= context_.tile_rows) return f(IdleWarp{});
     with_mmas_per_entry<F>(context_.mainloop.scales.entries_per_step, f);
   }
 
-  // A warp whose rows lie past the tile's only keeps the ring turning.
-  HOTGEMM_DEVICE void multiply(std::nullptr_t /*variant*/, SharedAddress /*stage*/, int /*next_step*/) {}
+  HOTGEMM_DEVICE void multiply(IdleWarp /*variant*/, SharedAddress /*stage*/, int /*next_step*/) {}
 
   template <int kMmasPerEntry>
   HOTGEMM_DEVICE void multiply(std::integral_constant<int, kMmasPerEntry> /*variant*/, SharedAddress stage,

@@ -9,7 +9,8 @@ namespace hotgemm {
 
 // A thread that has read a stage with ordinary loads calls this before the stage is released, since TMA overwrites it
 // through the async proxy. It belongs where wgmmas are running, and ahead of global loads, for which it would wait.
-// In a grouped product, the producers see to that, and so does that of x's scales, which are never multicast.
+// Where nothing is multicast, the producer can fence instead: see TmaProducer. It does so in a grouped product, and for
+// the block scales of x.
 template <class F>
 HOTGEMM_DEVICE void fence_stage_reads() {
   if (!kIsStacked<F>) ptx::fence_async_proxy();

@@ -23,8 +23,8 @@ HOTGEMM_DEVICE float norm_factor(const RawX& raw, float squares) {
 struct TokenStatistics {
   float squares, largest;
 
-  // Combines the block's first `threads` threads, through kStatisticsBytes of shared memory. The next kernel waits for
-  // this, so it leaves out what is not `normed`, or has no use for the largest.
+  // Combines the block's first `threads` threads, through kStatisticsBytes of shared memory. This is on the critical
+  // path, so it combines the squares only if `normed`, and the largest only if kLargest.
   template <bool kLargest>
   HOTGEMM_DEVICE void combine_block(bool normed, int threads, SharedAddress parts) {
     constexpr int kMostWarps = kPrepareMaxThreads / kWarpThreads;

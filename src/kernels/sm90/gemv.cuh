@@ -1,6 +1,6 @@
 // The gemv kernel: int4 weights times a lone token. Dequantizing would keep an SM too busy to catch up on the stream of
-// weights after a wait. So the codes go to the integer tensor cores as they are, and x takes the seven columns that a
-// lone token leaves empty: it becomes fixed point, with one byte in each.
+// weights after a wait. So the codes go to the integer tensor cores as they are, and x becomes fixed point, with one
+// byte in each of the mma's eight columns, of which a lone token would fill only one.
 //
 //                  K:  block 0 of the cluster  |  block 1                      one step of x
 //                     +-----+-----+-----+-----+-----+-----+-----+-----+       +----------+----------+

@@ -79,7 +79,7 @@ class SwappedBlock {
     if (!kWaitsLate) wait_for_inputs();
     scheduler.for_each([&](const Tile& tile, bool /*last*/) {
       GenericEpilogue<F, kTokens <= 16 ? 1 : 4> epilogue(p_.epilogue, tile.shifted(row()),
-                                                         lesser(tile_rows() - row(), kGroupRows), nullptr);
+                                                         lesser(tile_rows() - row(), kGroupRows), DeferTerms{});
       const HeaderScales<F, kTokens> scales{p_.epilogue, tile};
       const auto start_loads = [&] {
         epilogue.load_terms();
@@ -122,8 +122,8 @@ class SwappedBlock {
   const Ring ring;
 
  private:
-  // With few tokens, a chain is bound by the latency from one wait to the next. So all that can comes before the wait:
-  // the cluster barrier, and the epilogue's set-up where the tile is known.
+  // With few tokens, a chain is bound by the latency from one wait to the next. So the cluster barrier comes before the
+  // wait, and so does the epilogue's set-up, unless the tile depends on the routing.
   static constexpr bool kFewTokens = kTokens <= 24, kWaitsLate = kFewTokens && !kIsStacked<F>;
 
   [[nodiscard]] HOTGEMM_DEVICE bool meets_cluster_early() const {

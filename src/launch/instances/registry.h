@@ -21,7 +21,13 @@ struct Entry {
 void register_kernel(size_t index, const driver::Kernel& kernel) noexcept;
 
 // Which of a family's kernels a file compiles.
-enum Part : uint8_t { kDense = 1, kQuantized = 2, kGrouped = 4, kUngrouped = kDense | kQuantized, kAll = 7 };
+enum Part : uint8_t {
+  kDense = 1,
+  kQuantized = 2,
+  kGrouped = 4,
+  kUngrouped = kDense | kQuantized,
+  kAll = kUngrouped | kGrouped
+};
 
 constexpr Part part_of(const KernelInfo& kernel) {
   if (kernel.grouped) return kGrouped;
