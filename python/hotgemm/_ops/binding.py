@@ -127,12 +127,12 @@ def explain(card: str, out: Tensor | None, x: Tensor, weight: Weight, flags: int
 
 def explain_experts(card: str, out: Tensor | None, layer: Layer) -> str:
     x, gate_up, down, *rest = layer
-    return str(OPERATORS.explain_experts(card, out, x, *_planned_stack(gate_up), *_planned_stack(down), *rest))
+    return str(OPERATORS.explain_experts(card, out, x, *planned_stack(gate_up), *planned_stack(down), *rest))
 
 
 def explain_grouped_linear(card: str, out: Tensor | None, groups: Groups) -> str:
     x, weight, *rest = groups
-    return str(OPERATORS.explain_grouped_linear(card, out, x, *_planned_stack(weight), *rest))
+    return str(OPERATORS.explain_grouped_linear(card, out, x, *planned_stack(weight), *rest))
 
 
 def _call(operators: tuple[Any, Any], out: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
@@ -176,7 +176,7 @@ def _stack(name: str, weight: Weight, x: Tensor) -> tuple[Tensor, tuple[int, ...
     return _packed(name, weight, x), (weight._header.experts, *weight._for_operators)
 
 
-def _planned_stack(weight: Weight) -> tuple[Tensor, tuple[int, ...] | None]:
+def planned_stack(weight: Weight) -> tuple[Tensor, tuple[int, ...] | None]:
     """Like `_stack`, but a plan reads no bytes, so the weight need not be packed."""
     if isinstance(weight, Tensor):
         return weight, None

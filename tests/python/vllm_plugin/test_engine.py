@@ -1,6 +1,7 @@
 """Real engines of vLLM on a GPU, with the plugin and without. Each takes up to a minute to start."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,7 +39,8 @@ def serve(gpu, tmp_path):
             log = (tmp_path / f"{switch}.log").read_text()
             assert status == 0, log[-6000:]
             assert ("hotgemm took 100% of the weights" in log) == (switch == "1")
-            results.append(torch.load(tmp_path / switch))
+            assert "vLLM's kernel cannot run it" not in log
+            results.append(torch.load(tmp_path / switch) | {"log": log})
 
         ours = results[0]
         assert (ours["folded_norms"] > 0) == (option != "eager")
@@ -69,6 +71,15 @@ def test_log_probabilities_with_and_without_the_plugin(serve, family, name):
 def test_experts_that_vllm_pads(serve):
     """At these small sizes, vLLM's own kernels are 14% from the exact model, and so are no reference."""
     serve("gpt_oss", "mxfp4")
+
+
+@pytest.mark.parametrize("name", ["bf16", "int8", "fp8", "fp8_block"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_vllms_kernels_on_our_weights(serve, family, name):
+    (ours,) = serve(family, name, option="vllm_wins")
+    left = re.findall(r"hotgemm leaves (a linear layer|experts) .* at 1 to \d+ tokens", ours["log"])
+    assert len(left) == ours["log"].count("hotgemm leaves") >= 4
+    assert ("experts" in left) == (family == "qwen3_moe")
 
 
 def test_a_quantized_router(serve):

@@ -13,6 +13,7 @@ from vllm_worker import Worker
 
 import hotgemm
 from hotgemm import _routing
+from hotgemm._bench import timing
 from hotgemm._models import devices
 
 ALL_TAKEN = "hotgemm took 100% of the weights"
@@ -21,8 +22,9 @@ VIEW = re.compile(r"getitem|aten\.(view|reshape|split)\.")
 
 
 @pytest.fixture
-def load(hopper, tmp_path):
+def load(hopper, tmp_path, monkeypatch):
     """Writes a checkpoint and loads it. The worker's `exact` is the model that the checkpoint stands for."""
+    monkeypatch.setattr(timing, "chain", lambda calls, *_, **__: dict.fromkeys(calls, 1))  # vLLM's kernels never win
 
     def run(family, name, changes=(), **arguments):
         exact = checkpoints.write(tmp_path, family, name, **dict(changes))

@@ -1,5 +1,6 @@
-"""Starts a real engine and saves its log-probabilities: python vllm_engine.py CHECKPOINT RESULT [eager|sleep]."""
+"""Starts a real engine and saves its log-probabilities: vllm_engine.py CHECKPOINT RESULT [eager|sleep|vllm_wins]."""
 
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -38,6 +39,8 @@ def generate(llm):
 
 def main(folder, result, option=""):
     register_model(Path(folder))
+    if option == "vllm_wins":
+        importlib.import_module("hotgemm._integrations.vllm.autotune")._MARGIN = 0
     llm = LLM(
         folder,
         skip_tokenizer_init=True,

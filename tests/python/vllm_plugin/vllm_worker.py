@@ -69,6 +69,7 @@ class Worker:
         from vllm.compilation.passes.inductor_pass import pass_context
         from vllm.compilation.passes.ir.inplace_functionalization import VllmIRInplaceFunctionalizationPass
         from vllm.compilation.passes.utility.noop_elimination import NoOpEliminationPass
+        from vllm.config.utils import Range
 
         from hotgemm._integrations.vllm.fusion import FusionPass
 
@@ -80,7 +81,7 @@ class Worker:
             return module
 
         def backend(module, inputs):
-            with pass_context(None):
+            with pass_context(Range(1, 2 * len(TOKENS))):
                 VllmIRInplaceFunctionalizationPass(self.config)(module.graph)
                 module.recompile()
                 return aot_autograd(fw_compiler=fuse, decompositions=select_decomp_table())(module, inputs)

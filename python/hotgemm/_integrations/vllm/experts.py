@@ -14,19 +14,12 @@ from ..._ops import binding, checks
 from ..._quantized import merging
 from ..._quantized.plain import Plain
 from ..._quantized.weight import QuantizedWeight
-from . import layouts, methods
+from . import autotune, layouts, methods
 from .layouts import Layout, NotTakenError, Shape
+from .their_kernels import ACTIVATIONS
 
 _KNOWN_CLASSES = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")  # they differ only in loading
 _STACKS = ("w13", "w2")  # vLLM's names for gate_up and down
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "swiglu",
-    "gelu_tanh": "geglu",
-    "silu_no_mul": "silu",
-    "gelu_no_mul": "gelu",
-    "gelu_tanh_no_mul": "gelu_tanh",
-    "relu2_no_mul": "relu2",
-}
 _INTERLEAVED = "swigluoai"  # gpt-oss's, whose rows of gate and up alternate
 
 
@@ -55,20 +48,23 @@ class Method(methods.Mixin):
         if self.layout is not None:
             for stack, shape in zip(_STACKS, shapes_of(layer), strict=True):
                 self._repack(layer, stack, self.layout, shape, rows if stack == "w13" else None)
+        if layer.expert_map is None:  # vLLM's kernels need that map, where ours take ids that have been mapped
+            autotune.offer(layer, _as_arguments)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         if layer.expert_map is not None:
             topk_ids = layer.expert_map[topk_ids].where(topk_ids >= 0, -1)
         if layer.apply_router_weight_on_input:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
-        gate_up: Weight = self.packed["w13"] if self.layout else layer.w13_weight
-        down: Weight = self.packed["w2"] if self.layout else layer.w2_weight
         biases = (
             layer.w13_bias if self.has_bias["w13"] else None,
             layer.w2_bias[:, : x.shape[-1]] if self.has_bias["w2"] else None,
         )
-        operands = x, gate_up, down, topk_ids, topk_weights
+        operands = x, *self.stacks(layer), topk_ids, topk_weights
         return binding.experts(None, binding.Layer(*operands, self.flags, *self.activation, *biases, None, 0.0, None))
+
+    def stacks(self, layer: Any) -> tuple[Weight, Weight]:
+        return (self.packed["w13"], self.packed["w2"]) if self.layout else (layer.w13_weight, layer.w2_weight)
 
     def _repack(self, layer: Any, stack: str, layout: Layout, shape: Shape, rows: Tensor | None) -> None:
         parts = [getattr(layer, f"{stack}_{part}").data for part in layout.parts]
@@ -82,6 +78,11 @@ class Method(methods.Mixin):
         names = {f"{stack}_{part}" for part in (*layout.parts, *layouts.UNUSED_PARTS)}
         methods.release(layer, names & dict(layer.named_parameters()).keys())
         self.packed[stack] = methods.hold(layer, f"hotgemm_{stack}", plain, self.packed.get(stack))
+
+
+def _as_arguments(layer: Any) -> autotune.Arguments:
+    gate_up, down = map(binding.planned_stack, layer.quant_method.stacks(layer))
+    return dict(zip(("gate_up", "gate_up_packing", "down", "down_packing"), (*gate_up, *down), strict=True))
 
 
 def shapes_of(layer: Any) -> tuple[Shape, Shape]:
@@ -134,8 +135,8 @@ def _activation(layer: Any) -> Activation:
             return ClampedSwiGLU(7, 1.702, 1)
         if limit is not None and (name == "swigluoai_uninterleave" or (name == "silu" and is_plain)):
             return ClampedSwiGLU(limit, 1 if alpha is None else alpha, offset or 0)
-        if limit is None and is_plain and name in _ACTIVATIONS:
-            return _ACTIVATIONS[name]
+        if limit is None and is_plain and name in ACTIVATIONS:
+            return ACTIVATIONS[name]
     raise NotTakenError(f"unknown activation {name}")
 
 

@@ -19,14 +19,14 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch._inductor.pattern_matcher import fwd_only
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from vllm import ir
-from vllm.compilation.passes.inductor_pass import InductorPass, enable_fake_mode
+from vllm.compilation.passes.inductor_pass import InductorPass, enable_fake_mode, get_pass_context
 from vllm.config import CompilationMode
 
 from ... import _activations
 from ..._ops.binding import OPERATORS
-from . import runner  # noqa: F401 (defines hotgemm_vllm::route)
+from . import autotune, runner  # noqa: F401 (runner defines hotgemm_vllm::route)
 
 _KEY = "post_grad_custom_post_pass"
 _LINEAR = (OPERATORS.linear.default, OPERATORS.quantized_linear.default)
@@ -51,6 +51,8 @@ class FusionPass(InductorPass):  # type: ignore[misc]
             (_fold_add_norm if node.target is _ADD_NORM else _fold_add)(node)
         for node in _calls(graph, (_NORM,)):
             _fold_norm(node)
+        for node in _calls(graph, _PRODUCTS):
+            _share_with_vllm(node)
         graph.lint()
 
     def uuid(self) -> str:
@@ -252,6 +254,15 @@ def _fold_norm(norm: Node) -> None:
             normed.target = _RESHAPES[0]  # x may have strides that allow no view
         _replace(norm, x)
         counters["hotgemm"]["folded_norms"] += 1
+
+
+def _share_with_vllm(product: Node) -> None:
+    arguments = _arguments(product)
+    values = {name: map_arg(given, lambda node: node.meta["val"]) for name, given in arguments.items()}
+    if theirs := autotune.their_ranges(product.target, values, get_pass_context().compile_range.end):
+        product.target = autotune.EITHER[product.target]
+        product.args, product.kwargs = (theirs, *arguments.values()), {}
+        product.meta.pop("eager_input_vals", None)
 
 
 def _reached(starts: list[Node], neighbours: Callable[[Node], Iterable[Node]], most: float = torch.inf) -> set[Node]:

@@ -6,13 +6,14 @@ import copy
 from typing import Any
 
 from torch import Tensor
+from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers import linear, vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe.router import gate_linear
 
 from ..._linear import Weight
 from ..._ops import binding
 from ..._quantized.weight import QuantizedWeight
-from . import layouts, methods
+from . import autotune, layouts, methods
 from .layouts import Layout, NotTakenError, Shape
 
 _UNQUANTIZED = (linear.UnquantizedLinearMethod, vocab_parallel_embedding.UnquantizedEmbeddingMethod)
@@ -25,6 +26,7 @@ _READ_BY_VLLM = ("kv_b_proj", "indexer")
 class _Dense(methods.Mixin):
     def process_weights_after_loading(self, layer: Any) -> None:
         """The weight is read where it lies."""
+        _offer(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.dtype is not layer.weight.dtype:
@@ -41,9 +43,23 @@ class _Quantized(methods.Mixin):
         plain = self.layout.decode(shape_of(layer), *(getattr(layer, part).data for part in self.layout.parts))
         self.weight = methods.hold(layer, "hotgemm_weight", plain, getattr(self, "weight", None))
         methods.release(layer, {*self.layout.parts, *layouts.UNUSED_PARTS} & dict(layer.named_parameters()).keys())
+        _offer(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return binding.linear(None, x, self.weight, self.flags, (bias,))
+
+
+def _offer(layer: Any) -> None:
+    """Each rank chooses its kernel for itself, but the copies of a layer such as a router must agree to the bit."""
+    is_sharded = not isinstance(layer, linear.ReplicatedLinear) and layer.tp_size > 1
+    if is_sharded or get_tensor_model_parallel_world_size() == 1:
+        autotune.offer(layer, _as_arguments)
+
+
+def _as_arguments(layer: Any) -> autotune.Arguments:
+    if isinstance(weight := weight_of(layer), Tensor):
+        return {"weight": weight}
+    return dict(zip(("packed", "n", "k", "kind"), (weight._any_tensor(), *weight._for_operators), strict=True))
 
 
 def is_unquantized(layer: Any) -> bool:
