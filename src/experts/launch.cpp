@@ -42,6 +42,7 @@ void sort_slots(const hotgemm_experts_problem& layer, const LayerPlan& plan, con
   if (plan.down_table.offset != plan.gate_up_table.offset) {
     params.tables[1] = table_of(queue, plan.down_table, plan.down_plan);
   }
+  params.claimed = place_of<int>(queue, plan.claimed);
   params.positions = place_of<int>(queue, plan.positions);
   params.rows_of_x = place_of<int>(queue, plan.rows_of_x);
   params.slot_experts = place_of<int>(queue, plan.slot_experts);
@@ -90,28 +91,34 @@ void launch(const hotgemm_grouped_problem& problem, const GroupedPlan& plan, con
   SortParams params{{}, problem.offsets, shape.grouping.experts, shape.m};
   params.tables[0] = table_of(queue, plan.table, plan.plan);
   params.slot_experts = place_of<int>(queue, plan.slot_experts);
+  params.claimed = place_of<int>(queue, plan.claimed);
   params.out = problem.out;
   params.out_columns = shape.gated ? shape.n / 2 : shape.n;
   // The more blocks, the sooner the rows past the last offset are zero.
   launch_sort(params, std::min<int64_t>(ceil_div(problem.m * problem.n, 1 << 16), queue.device.sms), queue);
-  const Dispatch dispatch{{params.tables[0].entries, {}, params.experts, false}, {}, params.slot_experts};
+  const Dispatch dispatch{
+      {params.tables[0].entries, {}, params.experts, false}, {}, params.slot_experts, params.claimed};
   launch_grouped(plan.product.problem, shape, plan.plan, plan.operands, dispatch, queue);
 }
 
 void launch(const hotgemm_experts_problem& layer, const LayerPlan& plan, const Queue& queue) {
   if (plan.positions) sort_slots(layer, plan, queue);
-  const auto dispatch = [&](const Region& table, bool settled, TokenSource source) {
-    return Dispatch{{place_of<TokenTile>(queue, table), layer.ids, static_cast<int>(layer.experts), settled},
-                    source,
-                    place_of<int>(queue, plan.slot_experts)};
-  };
   hotgemm_problem gate_up = plan.gate_up.problem, down = plan.down.problem;
   gate_up.out.data = down.x.data = place_of<uint8_t>(queue, plan.hidden);
+  down.x_scales.data = place_of<float>(queue, plan.hidden_scales);
   down.out.data = place_of<uint8_t>(queue, plan.results);
-  const TokenSource tokens{place_of<int>(queue, plan.rows_of_x), Divisor(static_cast<int>(layer.top_k))};
-  launch_grouped(gate_up, plan.gate_up.shape, plan.gate_up_plan, plan.results,
-                 dispatch(plan.gate_up_table, false, tokens), queue);
-  launch_grouped(down, plan.down.shape, plan.down_plan, plan.down_operands, dispatch(plan.down_table, true, {}), queue);
+
+  const auto dispatch = [&](const Region& table, int product) {
+    int* claimed = plan.claimed ? place_of<int>(queue, plan.claimed) + product : nullptr;
+    const Routing routing{place_of<TokenTile>(queue, table), layer.ids, static_cast<int>(layer.experts), product > 0};
+    return Dispatch{routing, {}, place_of<int>(queue, plan.slot_experts), claimed};
+  };
+  Dispatch first = dispatch(plan.gate_up_table, 0);
+  first.source = {place_of<int>(queue, plan.rows_of_x), Divisor(static_cast<int>(layer.top_k))};
+  first.out_scales = place_of<float>(queue, plan.hidden_scales);
+  first.out_scale_pitch = static_cast<int>(plan.hidden_scales.row_bytes / 4);
+  launch_grouped(gate_up, plan.gate_up.shape, plan.gate_up_plan, plan.results, first, queue);
+  launch_grouped(down, plan.down.shape, plan.down_plan, plan.down_operands, dispatch(plan.down_table, 1), queue);
   combine_slots(layer, plan, queue);
 }
 

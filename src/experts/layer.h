@@ -27,7 +27,7 @@ struct GroupedPlan {
 
   GroupedProduct product;
   Plan plan;
-  Region table, slot_experts, operands;
+  Region table, claimed, slot_experts, operands;
   int64_t scratch_bytes = 0;
 };
 
@@ -39,10 +39,14 @@ struct LayerPlan {
 
   GroupedProduct gate_up, down;
   Plan gate_up_plan, down_plan;
-  Region gate_up_table, down_table, counts, positions, rows_of_x, slot_experts;
-  Region hidden, down_operands;
+  Region gate_up_table, down_table, claimed, counts, positions, rows_of_x, slot_experts;
+  Region hidden, hidden_scales;  // it has scales if gate_up quantizes it
+  Region down_operands;
   Region results;  // before them, it holds gate_up's prepared x
   int64_t scratch_bytes = 0;
+
+ private:
+  void hand_on_quantized();
 };
 
 // Where and how the kernels of one call run.

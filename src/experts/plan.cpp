@@ -1,5 +1,6 @@
 // A layer as two grouped products, and its scratch memory.
 #include <algorithm>
+#include <utility>
 
 #include "experts/layer.h"
 #include "kernels/experts/params.h"
@@ -36,7 +37,12 @@ GroupedProduct in_layer(const hotgemm_problem& problem, const hotgemm_experts_pr
                         const hotgemm_options& options) {
   const bool sorted = layer.tokens > 1 || is_reordered(layer);
   const auto x_rows = static_cast<int>(gathers ? layer.tokens : problem.m);
-  const Grouping grouping{static_cast<int>(layer.experts), x_rows, sorted, gathers, gathers && layer.interleaved != 0};
+  Grouping grouping{static_cast<int>(layer.experts), x_rows, sorted, gathers};
+  if (gathers) {
+    const hotgemm_quantization& next = layer.down_quantization;
+    grouping.interleaved = layer.interleaved != 0;
+    grouping.feeds_fp8_blocks = next.format == HOTGEMM_FP8_BLOCK && next.reordered == 0;
+  }
   return {problem, shape_of(problem, options, grouping)};
 }
 
@@ -83,6 +89,7 @@ GroupedProduct down_of(const hotgemm_experts_problem& layer, const hotgemm_optio
 GroupedPlan::GroupedPlan(const GroupedProduct& product, const Plan& plan) : product(product), plan(plan) {
   Scratch scratch;
   table = take_table(scratch, product, plan);
+  claimed = scratch.take(2, 4);
   slot_experts = scratch.take(product.problem.quantization.reordered != 0 ? product.shape.m : 0, 4);
   operands = scratch.take(1, plan.scratch.bytes);
   scratch_bytes = scratch.bytes;
@@ -96,14 +103,30 @@ LayerPlan::LayerPlan(const hotgemm_experts_problem& layer, const GroupedProduct&
   gate_up_table = take_table(scratch, gate_up, gate_up_plan);
   const bool same_tiles = gate_up_plan.unit_tokens() == down_plan.unit_tokens();
   down_table = same_tiles ? gate_up_table : take_table(scratch, down, down_plan);
+  claimed = scratch.take(sorted_slots != 0 ? 2 : 0, 4);
   counts = scratch.take(slots > kSlotsSortedAtOnce ? kMostSortBlocks : 0, 4 * layer.experts);
   positions = scratch.take(sorted_slots, 4);
   rows_of_x = scratch.take(sorted_slots, 4);
   slot_experts = scratch.take(is_reordered(layer) ? slots : 0, 4);
-  hidden = scratch.take(slots, 2 * down.problem.x.row_stride);
-  down_operands = scratch.take(1, down_plan.scratch.bytes);
+  if (gate_up_plan.quantizes_results) {
+    hidden = scratch.take(slots, down.shape.k);
+    hidden_scales = scratch.take(down.shape.steps(), down_plan.scratch.x_scales.row_bytes);
+    hand_on_quantized();
+  } else {
+    hidden = scratch.take(slots, 2 * down.problem.x.row_stride);
+    down_operands = scratch.take(1, down_plan.scratch.bytes);
+  }
   results = scratch.take(slots, 2 * down.problem.out.row_stride);
   scratch_bytes = std::max(scratch.bytes, results.offset + gate_up_plan.scratch.bytes);
+}
+
+// `down` was planned for an x in 16 bits. Any of its plans takes a quantized one as well.
+void LayerPlan::hand_on_quantized() {
+  down.problem.x = {nullptr, HOTGEMM_E4M3, 0, hidden.row_bytes, 1};
+  down.problem.x_scales = {nullptr, HOTGEMM_F32, 0, 1, hidden_scales.row_bytes / 4};
+  down.shape.x_quantized = true;
+  down_plan.scratch = {};
+  down_plan.predicted_us += std::exchange(gate_up_plan.premium_us, 0);
 }
 
 double LayerPlan::predicted_us(const Device& device) const {

@@ -34,11 +34,7 @@ class Wide : public Persistent {
 
   void add_grouped_candidates(Search& search, Choice choice) const override {
     choice.stages = most_stages(search, choice);
-    choice.x_by_tma = search.shape.grouping.gathers ? 0 : 1;
-    const bool crowded = search.shape.m >= 32 * search.shape.grouping.experts;
-    for (choice.share_weight = 1; choice.share_weight <= (crowded ? 2 : 1); ++choice.share_weight) {
-      for (choice.read_once = 0; choice.read_once <= 1; ++choice.read_once) search.add(choice);
-    }
+    add_grouped_traversals(search, choice);
   }
 
   [[nodiscard]] bool reads_in_place(const Choice& choice, const Shape& shape, Layout layout,

@@ -16,6 +16,7 @@ constexpr int kMaxStages = 32;
 constexpr int kReductionBarrierOffset = 512;
 constexpr int kStatisticsOffset = 640, kStatisticsBytes = 128;  // see prologue/norm_quant.cuh
 constexpr int kTokenScalesOffset = 768, kMaxHeaderTokens = 64;  // see epilogue/header_scales.cuh
+constexpr int kTileQueueOffset = 768, kQueuedTiles = 8;         // in their place: see scheduler/dynamic.cuh
 
 constexpr int kPatchBytes = kGroupRows * 8 * 4;  // see epilogue/patch.cuh
 

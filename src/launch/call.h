@@ -9,11 +9,14 @@
 
 namespace hotgemm {
 
-// What a grouped product learns from the kernels ahead of it.
+// What a grouped product learns from the kernels ahead of it, and leaves for the next.
 struct Dispatch {
   Routing routing;
   TokenSource source;
   const int* slot_experts;  // for a reordered weight
+  int* claimed;             // this and the rest are as in PersistentParams
+  float* out_scales;
+  int out_scale_pitch;
 };
 
 struct Call {

@@ -189,8 +189,9 @@ MainloopParams make_mainloop(const Call& call, const Operands& operands, Maps& m
 CUtensorMap make_out_map(const Call& call) {
   const Matrix& out = call.problem.out;
   const Shape& shape = call.shape;
-  const Dimension columns{shape.gated ? shape.n / 2 : shape.n, 0, kGroupRows};
-  const int64_t pitch = 2 * (shape.m > 1 ? out.row_stride : columns.size);
+  const int element_bytes = call.plan.quantizes_results ? 1 : 2;  // the map's have two either way
+  const Dimension columns{(shape.gated ? shape.n / 2 : shape.n) * element_bytes / 2, 0, kGroupRows};
+  const int64_t pitch = shape.m > 1 ? element_bytes * out.row_stride : 2 * columns.size;
   const auto map = [&](const void* data, Dimension tokens, Dimension outer) {
     return driver::tensor_map(
         tensor(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, data, {columns, tokens, outer}, CU_TENSOR_MAP_SWIZZLE_128B));

@@ -107,6 +107,7 @@ constexpr void list_grouped_kernels(const Format& format, Add add) {
   list(Family::kSwapped, 0, {32, 64});
   list(Family::kWide, 256, {format.quantizes_x() ? 96 : 128});
   if (!format.is_quantized()) list(Family::kWide, 256, {160});
+  if (format.has_blocks()) list(Family::kUpright, 256, {128});
   list(Family::kPortable, 128, {widest_portable_tile(format)});
   list(Family::kPortable, 32, {16});
 }

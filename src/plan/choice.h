@@ -27,7 +27,7 @@ struct Choice {
   int gather = 0;         // portable: read an operand where it is, however it lies, rather than from a copy
   int blocks_per_sm = 0;  // grouped swapped: that go through the tiles; 0 for a cluster to each tile there may be
   int late_trigger = 0;   // grouped: the next kernel starts only once the last of the weight has been asked for
-  int x_by_tma = 0;       // grouped wide: the rows of x are in order, and whole tiles of them are loaded
+  int x_by_tma = 0;       // grouped wide and upright: the rows of x are in order, and whole tiles of them are loaded
 
   [[nodiscard]] const KernelInfo& info() const { return kCatalog[kernel]; }
   [[nodiscard]] bool narrow() const { return info().narrow(); }

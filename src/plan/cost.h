@@ -12,11 +12,11 @@ constexpr size_t kFeatures = 53;
 std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, const Estimate& estimate);
 
 // Fills in the plan's prediction and premium. It predicts the geometric mean of a lone call on a cold L2 and a call in
-// a chain. For FP4, the chain counts for more.
+// a chain. For FP4, the chain counts for more. For the narrow kernel, a call in a layer replaces the cold one.
 void set_price(Plan& plan, const Shape& shape, const Device& device);
 
 // A grouped product has a correction of its own, which is fitted to whole layers in a chain.
-constexpr size_t kGroupedFeatures = 40;
+constexpr size_t kGroupedFeatures = 42;
 std::array<float, kGroupedFeatures> grouped_features_of(const Plan& plan, const Shape& shape, const Estimate& estimate);
 void set_grouped_price(Plan& plan, const Shape& shape, const Device& device);
 

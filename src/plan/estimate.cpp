@@ -154,7 +154,7 @@ Estimate estimate(const Plan& plan, const Shape& shape, const Device& device) {
   if (plan.in_order != 0) e.tail += 0.7;
   if (plan.fused_prologue != 0) e.tail += waves * (0.3 + 0.015 * shape.k / plan.threads);
   for (const Region& region : {plan.scratch.prepared_x, plan.scratch.relaid_x, plan.scratch.relaid_weight}) {
-    if (region) e.staging += 1.8 + 2.5 * static_cast<double>(region.bytes) / dram_rate;
+    if (region) e.staging += staging_us(region.bytes, dram_rate);
   }
   return e;
 }

@@ -33,6 +33,11 @@ double mma_sync_clocks(const KernelInfo& kernel);
 // The clocks that pass for one warpgroup between a step's last multiplication and the next step's first.
 double pause_between_steps(const KernelInfo& kernel);
 
+// A kernel that runs ahead of a product, and writes so many bytes for it.
+inline double staging_us(int64_t bytes, double dram_bytes_per_us) {
+  return 1.8 + 2.5 * static_cast<double>(bytes) / dram_bytes_per_us;
+}
+
 inline double steps_in_a_ring(const Plan& plan) { return plan.stages - 0.75 * plan.k_partitions; }
 
 struct Estimate {

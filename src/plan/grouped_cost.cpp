@@ -31,7 +31,8 @@ std::array<float, kGroupedFeatures> grouped_features_of(const Plan& plan, const 
       flag(plan.read_once != 0), flag(plan.late_trigger != 0), flag(kernel.persistent()), flag(plan.narrow()),
       flag(plan.output != Output::kGeneral), flag(plan.rows % kGroupRows != 0), flag(!shape.grouping.sorted),
       flag(shape.grouping.gathers), ratio(plan.share_weight), flag(shape.prepared), flag(format.is_dequantized()), flag(format.is_promoted()),
-      flag(format.is_microscaled()), ratio(format.weight.bits / 8.0),
+      flag(format.is_microscaled()), ratio(format.weight.bits / 8.0), flag(kernel.family == Family::kUpright),
+      flag(plan.quantizes_results),
   };
   // clang-format on
 }
@@ -43,6 +44,7 @@ void set_grouped_price(Plan& plan, const Shape& shape, const Device& device) {
                             ? 2.5
                             : correction(grouped_features_of(plan, shape, e), kFirst, kMiddle, kLast);
   plan.predicted_us = e.staging + factor * e.product();
+  plan.premium_us = plan.info().host().premium_in_a_layer(plan, shape, device);
 }
 
 }  // namespace hotgemm

@@ -61,8 +61,9 @@ Estimate grouped_estimate(const Plan& plan, const Shape& shape, const Device& de
   e.tiles = tiles;
   e.active = expected.active();
   e.load = std::ceil(tiles / e.sms);
-  const double narrowing =
-      kernel.persistent() ? std::max(32 * expected.tiles(32) / (kernel.tokens * token_tiles), 64.0 / kernel.tokens) : 1;
+  const double narrowing = kernel.family == Family::kWide
+                               ? std::max(32 * expected.tiles(32) / (kernel.tokens * token_tiles), 64.0 / kernel.tokens)
+                               : 1;
   const double weight = 1.0 * std::min(plan.rows, shape.n) * plan.step().weight_bytes();
   const double x = shape.m / token_tiles * plan.step().x_bytes();
   const double dram_bytes = expected.active() * shape.n * plan.steps(shape.k) * plan.step().weight_bytes();
@@ -75,8 +76,7 @@ Estimate grouped_estimate(const Plan& plan, const Shape& shape, const Device& de
   e.limits[kOneWarpgroup] =
       rounds * (e.steps / plan.k_partitions * pace.warpgroup_clocks * narrowing / kClocksPerUs + tile_tail);
   e.tail = pace.tail_us + (plan.split > 1 ? 0.3 : 0);
-  if (plan.scratch.prepared_x)
-    e.staging = 1.8 + 2.5 * static_cast<double>(plan.scratch.prepared_x.bytes) / device.dram_bytes_per_us;
+  if (plan.scratch.prepared_x) e.staging = staging_us(plan.scratch.prepared_x.bytes, device.dram_bytes_per_us);
   return e;
 }
 

@@ -56,12 +56,12 @@ const char* flaw_in_grouping(const Plan& plan, const Shape& shape) {
   if (!shape.grouping)
     return plan.blocks_per_sm + plan.late_trigger + plan.x_by_tma != 0 ? "that field is for grouped products" : nullptr;
   if (plan.x_by_tma != 0 && (!plan.info().persistent() || shape.grouping.gathers)) {
-    return "only a wide tile loads x by TMA, and only where its rows are in order";
+    return "only a persistent block loads x by TMA, and only where its rows are in order";
   }
   // A dequantized weight is small beside x, and the producers' proxy fence would not cover another block's loads.
   const bool may_multicast = plan.info().persistent() && !shape.format->is_dequantized();
   if (plan.share_x > 1 || plan.share_weight > (may_multicast ? 4 : 1)) {
-    return "a grouped product multicasts only a weight that is not dequantized, to at most four wide tiles";
+    return "a grouped product multicasts only a weight that is not dequantized, to at most four persistent blocks";
   }
   return needs_relayout(plan, shape, true) ? "the kernel cannot read the experts where they lie" : nullptr;
 }

@@ -34,6 +34,7 @@ struct Plan : Choice {
   int step_bytes = 0, reduction_offset = 0, fused_x_offset = 0;
   Output output = Output::kGeneral;  // the kind that the kernel's epilogue is told
   int staged_pieces = 0;             // upright: the TMA stores that a warp has shared memory for
+  bool quantizes_results = false;    // grouped upright: for the next product, which then needs no `prepare`
   Scratch scratch;
   double predicted_us = 0;
   double premium_us = 0;  // for what the prediction cannot see, such as the rest of a layer; it may be negative

@@ -15,11 +15,12 @@ enum class Layout : uint8_t { kKMajor, kMnMajor, kIrregular };
 
 // What makes a product a grouped one. Its m counts the slots of all experts.
 struct Grouping {
-  int experts = 0;           // none for an ordinary product
-  int x_rows = 0;            // which slots may share
-  bool sorted = true;        // or else the slots are a lone token's, and each is a tile
-  bool gathers = false;      // or else each slot has the row of x of its own index
-  bool interleaved = false;  // gate and up rows alternate in the weight
+  int experts = 0;                // none for an ordinary product
+  int x_rows = 0;                 // which slots may share
+  bool sorted = true;             // or else the slots are a lone token's, and each is a tile
+  bool gathers = false;           // or else each slot has the row of x of its own index
+  bool interleaved = false;       // gate and up rows alternate in the weight
+  bool feeds_fp8_blocks = false;  // the next product takes the results in fp8 with block scales
 
   explicit operator bool() const { return experts != 0; }
 };
@@ -52,7 +53,8 @@ struct Shape {
   [[nodiscard]] auto fields() const {
     return std::tie(format, batch, m, n, k, weight_layout, x_layout, weight_batched, x_batched, prepared, raw_x_regular,
                     x_quantized, x_scales_regular, gated, output, entries_per_step, grouping.experts, grouping.x_rows,
-                    grouping.sorted, grouping.gathers, grouping.interleaved, sm_limit, portable, batch_invariant);
+                    grouping.sorted, grouping.gathers, grouping.interleaved, grouping.feeds_fp8_blocks, sm_limit,
+                    portable, batch_invariant);
   }
   bool operator<(const Shape& other) const { return fields() < other.fields(); }
 };

@@ -225,6 +225,33 @@ TEST_P(Experts, GemvPlansAreRight) {
   for (int i = 0; i < 3; ++i) EXPECT_TRUE(layer.is_right(plans[random.bits() % plans.size()]));
 }
 
+// An upright gate_up quantizes its results for down, where any other leaves that to `prepare`.
+TEST_P(Experts, UprightTilesGiveTheBitsOfWideOnes) {
+  if (!backend::has_hopper()) GTEST_SKIP() << "this kernel needs Hopper";
+  LayerCase c = draw_case(GetParam() + 3000);
+  Random random(GetParam());
+  Case &up = c.gate_up, &down = c.down;
+  up.activation = HOTGEMM_CLAMPED_SWIGLU;
+  down.k = 128 * random.between(1, 2);
+  up.n = 2 * down.k;
+  up.m = down.m = random.among({1, 9, 70});
+  for (Case* product : {&up, &down}) {
+    product->quantization = {HOTGEMM_FP8_BLOCK};
+    product->portable = false;
+  }
+  c.ids.resize(up.m * c.top_k);
+  for (int64_t& id : c.ids) id = random.one_in(2) ? 0 : random.between(-1, c.experts - 1);
+  c.interleaved = false;
+
+  Layer layer(c);
+  const std::vector<std::string> plans = layer.plans();
+  const std::string any = plans[random.bits() % plans.size()], any_down = any.substr(any.find(';'));
+  ASSERT_TRUE(layer.is_right("grouped_wide_fp8block_256x96 rows=256 stages=4" + any_down));
+  const std::vector<float> wide = layer.result();
+  ASSERT_TRUE(layer.is_right("grouped_upright_fp8block_256x128 rows=256 stages=3" + any_down));
+  EXPECT_EQ(layer.result(), wide);
+}
+
 TEST_P(Experts, UnderBatchInvarianceATokenKeepsItsBits) {
   LayerCase c = draw_case(GetParam() + 1000);
   c.down.batch_invariant = true;

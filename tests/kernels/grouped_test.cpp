@@ -30,7 +30,7 @@ GroupedCase draw_case(uint64_t seed) {
   c.out.transposed = random.one_in(10);
   if (random.one_in(2)) c.bias = Vector{random.among({c.dtype, HOTGEMM_F32})};
   c.activation = random.among({HOTGEMM_IDENTITY, HOTGEMM_IDENTITY, HOTGEMM_CLAMPED_SWIGLU, HOTGEMM_RELU});
-  if (c.is_gated()) c.n += c.n % 2;
+  if (c.is_gated()) c.n = round_up(c.n, seed % 4 == 0 ? 256 : 2);  // an upright tile needs whole blocks
   draw_weight_format(random, c);
   draw_options(random, c);
   c.portable = random.one_in(10);

@@ -195,6 +195,7 @@ ClusterAddress in_block(SharedAddress address, int rank) {
 
 void store_async(ClusterAddress to, float4 value, ClusterAddress barrier) {
   require_sm90("st.async");
+  if (this_cluster().blocks.size() == 1) fail("st.async is illegal in a block that has no cluster");
   const Place place = remote(to);
   send(place, sizeof(value), remote(barrier),
        [=] { std::memcpy(place.bytes(sizeof(value), sizeof(value)), &value, sizeof(value)); });
@@ -204,6 +205,12 @@ int atomic_add_shared(SharedAddress to, int value) {
   yield();  // other warps may come first
   const int before = load_shared<int>(to);
   store_shared(to, before + value);
+  return before;
+}
+
+int atomic_add_global(int* to, int value) {
+  const int before = load_global<int>(to);
+  store_global(to, before + value);
   return before;
 }
 

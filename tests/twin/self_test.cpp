@@ -121,6 +121,9 @@ TEST_F(Twin, GuardsAnotherBlocksMemory) {
   EXPECT_EQ(send(true), "");
   EXPECT_THAT(send(false), HasSubstr("before a cluster barrier"));
 
+  const auto send_to_itself = [] { store_async(in_block(shared_base() + 16, 0), {}, in_block(shared_base(), 0)); };
+  EXPECT_THAT(run(kWarp, send_to_itself), HasSubstr("has no cluster"));
+
   const auto touch_a_block_that_left = [] {
     if (block_index() == 1) return;
     cluster_arrive();

@@ -72,10 +72,11 @@ void print_layer(std::istream& words, const Device& device) {
   layer.x = {nullptr, HOTGEMM_BF16, 0, layer.hidden, 1};
   layer.gate_up = {nullptr, HOTGEMM_BF16, 2 * layer.intermediate * layer.hidden, layer.hidden, 1};
   layer.down = {nullptr, HOTGEMM_BF16, layer.hidden * layer.intermediate, layer.intermediate, 1};
-  const Shape gate_up = gate_up_of(layer, {}).shape, down = down_of(layer, {}).shape;
-  const Plan gate_up_plan = plan_of(first, gate_up, device), down_plan = plan_of(second, down, device);
-  print(gate_up_plan, gate_up, device, grouped_features_of);
-  print(down_plan, down, device, grouped_features_of);
+  const GroupedProduct gate_up = gate_up_of(layer, {}), down = down_of(layer, {});
+  const LayerPlan plan(layer, gate_up, plan_of(first, gate_up.shape, device), down,
+                       plan_of(second, down.shape, device));
+  print(plan.gate_up_plan, gate_up.shape, device, grouped_features_of);
+  print(plan.down_plan, down.shape, device, grouped_features_of);
 }
 
 }  // namespace

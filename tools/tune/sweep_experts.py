@@ -97,6 +97,7 @@ def main(
     for layer in map(Layer.parse, layers) if layers else sample(formats.split(","), seed):
         if time.monotonic() > deadline:
             break
+        torch.cuda.empty_cache()  # the last layer's graphs hold their memory until then
         result = measure(layer, plans)
         with output.open("a") as lines:
             print(json.dumps(result), file=lines)

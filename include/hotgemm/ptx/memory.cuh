@@ -33,6 +33,14 @@ HOTGEMM_DEVICE int atomic_add_shared(SharedAddress to, int value) {
   return atomicAdd(static_cast<int*>(__cvta_shared_to_generic(to)), value);
 }
 
+// The same in global memory, where it orders no other access.
+HOTGEMM_DEVICE int atomic_add_global(int* to, int value) {
+  int before = 0;
+  // atomicAdd would first gather the warp's lanes.
+  asm volatile("atom.relaxed.gpu.global.add.s32 %0, [%1], %2;" : "=r"(before) : "l"(to), "r"(value) : "memory");
+  return before;
+}
+
 // Stores into a block of the cluster, and counts the 16 bytes on a barrier of that block once they have landed.
 HOTGEMM_DEVICE void store_async(ClusterAddress to, float4 value, ClusterAddress barrier) {
   HOTGEMM_NEEDS_SM90(asm volatile(

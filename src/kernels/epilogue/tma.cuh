@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/epilogue/generic.cuh"
+#include "kernels/epilogue/piece.cuh"
 #include "kernels/sm90/wide.h"
 
 namespace hotgemm {
@@ -168,20 +169,16 @@ class TmaEpilogue {
       for (int lap = 0; lap < ceil_div(kCount, 4); ++lap) {
         const int slot = 4 * lap + warp();
         const int piece = first + slot;
-        if (slot < kCount && piece < pieces_in_use()) store_piece(piece, from + slot * kOutPieceBytes);
+        if (slot < kCount && piece < pieces_in_use()) send_piece(piece, from + slot * kOutPieceBytes);
       }
       ptx::tma_store_commit();
     }
     ptx::sync_warp();
   }
 
-  // The next expert's tokens follow this one's at once. So a grouped product's map has a dimension of just 16 tokens,
-  // and a short piece starts so late in it that TMA cuts off the rest: see make_out_map.
-  HOTGEMM_DEVICE void store_piece(int piece, SharedAddress from) const {
+  HOTGEMM_DEVICE void send_piece(int piece, SharedAddress from) const {
     const int row = corner_.row + piece / kRowPieces * kRepeatRows, token = corner_.token + first_token(piece);
-    if (!kIsStacked<F>) return ptx::tma_store(p_.out_map, {row, token, corner_.batch}, from);
-    const int tokens = lesser(corner_.token_end - token, kOutPieceTokens);
-    if (tokens > 0) ptx::tma_store(p_.out_map, {row, kOutPieceTokens - tokens, token + tokens}, from);
+    store_piece<F>(p_.out_map, corner_, row, token, from);
   }
 
   const PersistentParams& p_;

@@ -7,6 +7,8 @@
 
 #include "kernels/element.cuh"
 #include "kernels/epilogue/activation.cuh"
+#include "kernels/epilogue/piece.cuh"
+#include "kernels/prologue/norm_quant.cuh"
 #include "kernels/sm90/upright.h"
 
 namespace hotgemm {
@@ -29,8 +31,9 @@ class UprightTmaEpilogue {
 
   HOTGEMM_DEVICE void prefetch() const {
     const int column = lesser(lane_index() * 8, kRows - 1);
-    if (e_.bias.data != nullptr) ptx::prefetch_l2(address_of(e_.bias, 0, 0, weight_row<kRows>(e_.rows, tile_, column)));
-    if (p_.output != Output::kAdded) return;
+    if (e_.bias.data != nullptr)
+      ptx::prefetch_l2(address_of(e_.bias, expert(), 0, weight_row<kRows>(e_.rows, tile_, column)));
+    if (!adds()) return;
 #pragma unroll
     for (int i = 0; i < kMRepeat * ceil_div(kRows, 2 * kPieceRows); ++i) {
       const int piece = i / kMRepeat * 2 + lane_index() % 2;
@@ -40,6 +43,7 @@ class UprightTmaEpilogue {
 
   // The warp has room for `slots` pieces at `staging`.
   HOTGEMM_DEVICE void send(TileSums& sums, SharedAddress staging, int slots) const {
+    if (kIsStacked<F> && tile_.token + 16 * warp_index() >= tile_.token_end) return;
     if (e_.alpha != 1 || e_.bias.data != nullptr) add_bias(sums);
     const bool half = F::format().is_16_bit() ? F::format().x == XType::kF16 : e_.out.dtype == HOTGEMM_F16;
     half ? send_as<f16>(sums, staging, slots) : send_as<bf16>(sums, staging, slots);
@@ -47,6 +51,9 @@ class UprightTmaEpilogue {
 
  private:
   static constexpr int kPieceRows = 64;
+
+  [[nodiscard]] HOTGEMM_DEVICE int expert() const { return kIsStacked<F> ? tile_.batch : 0; }
+  [[nodiscard]] HOTGEMM_DEVICE bool adds() const { return !kIsStacked<F> && p_.output == Output::kAdded; }
 
   [[nodiscard]] HOTGEMM_DEVICE int first_token(int m) const {
     return tile_.token + m * kRepeatRows + ptx::thread_index() / kWarpThreads * 16;
@@ -64,7 +71,8 @@ class UprightTmaEpilogue {
     if (e_.bias.data != nullptr) {
 #pragma unroll
       for (int i = 0; i < ceil_div(kRows, kWarpThreads); ++i) {
-        biases[i] = load_element(e_.bias, 0, 0, weight_row<kRows>(e_.rows, tile_, i * kWarpThreads + lane_index()));
+        biases[i] =
+            load_element(e_.bias, expert(), 0, weight_row<kRows>(e_.rows, tile_, i * kWarpThreads + lane_index()));
       }
     }
 #pragma unroll
@@ -88,7 +96,7 @@ class UprightTmaEpilogue {
       return fmaf(e_.beta, ptx::widen<Out>(static_cast<uint16_t>(pair >> e % 2 * 16)), plain(m, fragment, e));
     };
     if (p_.output == Output::kPlain) return send_pieces<Out, kRows>(tile_.row, staging, slots, plain);
-    if (p_.output == Output::kAdded) return send_pieces<Out, kRows>(tile_.row, staging, slots, added);
+    if (adds()) return send_pieces<Out, kRows>(tile_.row, staging, slots, added);
     if constexpr (upright_can_gate(kRows)) {
       with_activation<true>(e_.activation, [&](auto f) {
         send_pieces<Out, kRows / 2>(tile_.row / 2, staging, slots, [&](int m, int fragment, int e) {
@@ -112,28 +120,62 @@ class UprightTmaEpilogue {
         pairs[i] = {ptx::round_pair<Out>(result(m, i, 0), result(m, i, 1)),
                     ptx::round_pair<Out>(result(m, i, 2), result(m, i, 3))};
       }
+      if constexpr (kIsStacked<F> && kColumns == kScaleBlock) {
+        if (p_.out_scales != nullptr) return send_quantized<Out>(pairs, first_column, Slab<>{staging});
+      }
 #pragma unroll
       for (int piece = 0; piece < ceil_div(kColumns, kPieceRows); ++piece) {
         const int column = lesser(piece * kPieceRows, kColumns - kPieceRows);
+        const Slab<> through{staging + slot * kOutPieceBytes};
         if (slot == 0) ptx::tma_store_wait<0>();
-        send_piece(pairs + column / 8, {first_column + column, first_token(m), tile_.batch},
-                   Slab<>{staging + slot * kOutPieceBytes});
+        ptx::sync_warp();
+#pragma unroll
+        for (int i = 0; i < kPieceRows / 8; i += 2) {
+          const uint2 left = pairs[column / 8 + i], right = pairs[column / 8 + i + 1];
+          ptx::store_matrices<false>(through.fragment_address(0, 16 * i), {left.x, left.y, right.x, right.y});
+        }
+        send_piece(first_column + column, first_token(m), through);
         slot = slot + 1 == slots ? 0 : slot + 1;
       }
     }
   }
 
-  HOTGEMM_DEVICE void send_piece(const uint2* pairs, int3 at, Slab<> through) const {
+  // Hands the next product its x as `prepare` would have: a block of fp8 codes and a scale for each token, whose
+  // results lie in one quad. The codes fill one piece, in which TMA takes two for an element.
+  template <class Out>
+  HOTGEMM_DEVICE void send_quantized(const uint2 (&pairs)[kScaleBlock / 8], int first_column, Slab<> through) const {
+    static_assert(kMRepeat == 1);
+    ptx::tma_store_wait<0>();
     ptx::sync_warp();
 #pragma unroll
-    for (int i = 0; i < kPieceRows / 8; i += 2) {
-      ptx::store_matrices<false>(through.fragment_address(0, 16 * i),
-                                 {pairs[i].x, pairs[i].y, pairs[i + 1].x, pairs[i + 1].y});
+    for (int lower = 0; lower < 2; ++lower) {
+      const auto value = [&](int i) {
+        return ptx::widen<Out>(static_cast<uint16_t>((lower != 0 ? pairs[i / 2].y : pairs[i / 2].x) >> i % 2 * 16));
+      };
+      float largest = 0;
+#pragma unroll
+      for (int i = 0; i < kScaleBlock / 4; ++i) largest = larger_magnitude(largest, value(i));
+      const Scaling<XQuantization::kFp8Block> scaling{largest_of_lanes(largest, 4)};
+      const int in_piece = lane_index() / 4 + 8 * lower, token = first_token(0) + in_piece;
+      if (lane_index() % 4 == 0 && token < tile_.token_end) {
+        ptx::store_global(p_.out_scales + int64_t{first_column / kScaleBlock} * p_.out_scale_pitch + token,
+                          scaling.scale(1));
+      }
+      const float factor = scaling.factor();
+#pragma unroll
+      for (int i = 0; i < kScaleBlock / 8; ++i) {
+        const uint32_t codes = ptx::round_pair_to_e4m3(value(2 * i) * factor, value(2 * i + 1) * factor);
+        ptx::store_shared(through.at(in_piece, 8 * i) + lane_index() % 4 * 2, static_cast<uint16_t>(codes));
+      }
     }
+    send_piece(first_column / 2, first_token(0), through);
+  }
+
+  HOTGEMM_DEVICE void send_piece(int column, int token, Slab<> through) const {
     ptx::fence_async_proxy();
     ptx::sync_warp();
     if (ptx::elect_one()) {
-      ptx::tma_store(p_.out_map, at, through.base);
+      store_piece<F>(p_.out_map, tile_, column, token, through.base);
       ptx::tma_store_commit();
     }
   }

@@ -28,6 +28,7 @@ struct SortParams {
   int experts, slots, slots_per_block;
   Divisor top_k;
   TileTable tables[2];  // the second may have no capacity
+  int* claimed;         // a counter to clear for each of two products
   int* positions;       // of the slots, in sorted order; -1 for one that names no expert
   int* rows_of_x;       // of the sorted slots
   int* slot_experts;    // of the sorted slots, if it is not null

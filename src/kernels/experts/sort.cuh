@@ -158,6 +158,7 @@ class Sorter {
 
   // The blocks take turns at each expert's tiles.
   HOTGEMM_DEVICE void write_tables(int start, int count) const {
+    if (grid_thread() == 0) ptx::store_global(p_.claimed, int2{});
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
       const TileTable& table = p_.tables[t];

@@ -7,6 +7,9 @@
 
 namespace hotgemm {
 
+// The mainloop's variant for a warp that lies past the tile's edge. It only waits for each stage and releases it.
+struct IdleWarp {};
+
 struct ConsumerContext {
   const MainloopParams& mainloop;
   Rows rows;

@@ -69,7 +69,13 @@ class GatheringProducer {
   // each, a step's copies take three times as long as its wgmmas.
   HOTGEMM_DEVICE void find_rows(const Tile& tile) {
     count_ = lesser(tile.token_end - tile.token, kTokens);
-    const auto row_of = [&](int token) { return row_of_x(epilogue_.source, tile.token + lesser(token, count_ - 1)); };
+    // Without a table, a tile's rows are consecutive: slots share a row only where each is a tile.
+    const TokenSource& source = epilogue_.source;
+    const int first = source.rows != nullptr ? tile.token : source.repeats.divide(tile.token).quotient;
+    const auto row_of = [&](int token) {
+      const int index = first + lesser(token, count_ - 1);
+      return source.rows != nullptr ? ptx::load_coherent<int>(source.rows + index) : index;
+    };
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) rows_[i] = row_of(i * kTurn + first_token());
 #pragma unroll
@@ -129,7 +135,7 @@ class GatheringProducer {
   // step of one block of rows; a tile has rows from up to four.
   HOTGEMM_DEVICE void prefetch_block_scales(const Tile& tile, StepRange steps) const {
     const InnerScaleParams& scales = mainloop_.scales;
-    const int corner = lane_index() % 4;
+    const int corner = kept(lane_index()) % 4;  // worked out for each tile, to spare a register
     const int row = epilogue_.rows.in_weight(tile.row + corner / 2 * kRepeatRows + corner % 2);
     const uint32_t* first = scales.entries + tile.batch * scales.expert_words + row / kScaleBlock * scales.entry_pitch;
     ptx::prefetch_l2(first + lesser(steps.begin + lane_index() / 4 * 8, steps.end - 1));

@@ -10,9 +10,6 @@
 
 namespace hotgemm {
 
-// The variant of a warp whose rows lie past the tile's. It only waits for each stage and releases it.
-struct IdleWarp {};
-
 template <class F, int kTokens>
 class NarrowSteps {
  public:

@@ -4,15 +4,17 @@
 
 #include "kernels/pipeline/gather.cuh"
 #include "kernels/pipeline/persistent.h"
-#include "kernels/scheduler/grouped.cuh"
+#include "kernels/scheduler/dynamic.cuh"
 
 namespace hotgemm {
 
 // The two warpgroups call consume(warpgroup, ring, scheduler), once the previous kernel has ended.
 // Everything waits for the first load, so they set up the ring while the producers go straight to their own code.
-template <class F, int kTokens, class Consume>
+// A grouped tile multiplies only the runs of kRun tokens that it has.
+template <class F, int kTokens, int kRun, class Consume>
 HOTGEMM_DEVICE void run_persistent_block(const PersistentParams& p, Consume consume) {
-  using Scheduler = SchedulerFor<F, kPersistent | kMulticast, kTokens>;
+  using Scheduler = std::conditional_t<kIsStacked<F>, DynamicScheduler<kTokens, kRun, false>,
+                                       DenseScheduler<kPersistent | kMulticast>>;
   constexpr int kConsumerWarps = 4 * kPersistentGroups;
   constexpr int kArrivals = kIsStacked<F> ? gathering_arrivals(F::format(), 2) : producer_warps(F::format());
   constexpr int kProducerRegisters = kIsStacked<F> ? 40 : 24;
@@ -30,13 +32,16 @@ HOTGEMM_DEVICE void run_persistent_block(const PersistentParams& p, Consume cons
     } else if (producer % 2 == kXOperand) {  // the spare warp takes half of x
       GatheringProducer<F, SlabsOfX<F>, kTokens, 2>(p, producer / 2).run(ring, scheduler);
     } else if (ptx::elect_one()) {
-      produce_weight<F, F::format().step().weight_slabs>(producer, p, ring, scheduler);
+      constexpr int kSlabs = F::format().step().weight_slabs;
+      if (producer == kScaleOperand) return produce_weight<F, kSlabs>(kScaleOperand, p, ring, scheduler);
+      produce_weight<F, kSlabs>(kWeightOperand, p, ring, DynamicScheduler<kTokens, kRun, true>(p.scheduler, p.claimed));
     }
     return;
   }
 
   const Scheduler scheduler(p.scheduler);
   Ring ring = ring_of(p.mainloop);
+  if constexpr (kIsStacked<F>) TileQueue().initialize(kConsumerWarps);
   ring.initialize(kArrivals, kConsumerWarps * scheduler.multicast().count, kConsumerWarps);
   sync_multicast_group(scheduler.multicast(), [] {
     ptx::arrive_threads(kRingForProducersBarrier, kPersistentThreads);

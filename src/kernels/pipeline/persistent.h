@@ -21,6 +21,10 @@ struct PersistentParams {
   EpilogueParams epilogue;
   Maps maps;
   CUtensorMap out_map;
+  // The rest is for a grouped product.
+  int* claimed;       // how many units the clusters have taken after their first; null for a lone token
+  float* out_scales;  // [block of columns][token], where an upright tile quantizes its results; otherwise null
+  int out_scale_pitch;
 };
 
 }  // namespace hotgemm

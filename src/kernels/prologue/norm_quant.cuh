@@ -15,6 +15,15 @@ HOTGEMM_DEVICE float larger_magnitude(float a, float b) {
   return ptx::float_of(greater(ptx::bits_of(a) & 0x7FFFFFFF, ptx::bits_of(b) & 0x7FFFFFFF));
 }
 
+// The same over each aligned run of so many lanes.
+HOTGEMM_DEVICE float largest_of_lanes(float largest, int lanes) {
+#pragma unroll
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    largest = larger_magnitude(largest, ptx::shuffle_xor(largest, distance));
+  }
+  return largest;
+}
+
 // What the norm multiplies a token by.
 HOTGEMM_DEVICE float norm_factor(const RawX& raw, float squares) {
   return raw.normed() ? ptx::fast_rsqrt(fmaf(squares, raw.inverse_k, raw.epsilon)) : 1;

@@ -69,11 +69,7 @@ class TokenPreparer {
     float largest = 0;
 #pragma unroll
     for (const float value : run) largest = larger_magnitude(largest, value);
-#pragma unroll
-    for (int distance = kScaleBlock / 16; distance > 0; distance /= 2) {
-      largest = larger_magnitude(largest, ptx::shuffle_xor(largest, distance));
-    }
-    const Scaling<kTo> scaling{largest};
+    const Scaling<kTo> scaling{largest_of_lanes(largest, kScaleBlock / 8)};
     if (k < padded_k() && k % kScaleBlock == 0) {
       ptx::store_global(p_.scales + int64_t{k / kScaleBlock} * p_.scale_pitch + index_, scaling.scale(norm_));
     }

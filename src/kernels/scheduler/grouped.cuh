@@ -1,5 +1,5 @@
-// The scheduler of a grouped product, whose tiles only the device knows. The grid is sized for the most that there can
-// be, and clusters take them in turn, so some may get none.
+// The tiles of a grouped product, which only the device knows, and a scheduler whose clusters take them in turn. The
+// grid is sized for the most that there can be, so some clusters may get none.
 //
 //                 rows ->
 //     expert 2    0  2  4      a band of two tiles of tokens
@@ -13,40 +13,18 @@
 
 namespace hotgemm {
 
-// Only persistent blocks multicast. They share the weight, and divide an entry of the table among them.
-HOTGEMM_CONSTEXPR int grouped_abilities(int can) {
-  return (can & kPersistent) != 0 ? kMulticast : can & (kSplitK | kOneTile);
-}
-
-template <int kCan, int kTokens>
-class GroupedScheduler : public ClusterPlace<kCan> {
+// Blocks that multicast share the weight, and divide an entry of the table among them. A wide tile takes as long as its
+// tokens, in runs of kRun.
+template <int kCan, int kTokens, int kRun = 32>
+class GroupedTiles : public ClusterPlace<kCan> {
  public:
   using ClusterPlace<kCan>::ClusterPlace;
 
-  template <class F>
-  HOTGEMM_DEVICE void for_each(F f) const {
-    const Routing& routing = this->p_.routing;
-    const Raster& raster = this->p_.raster;
-    warm_params(this->p_, routing.table);
-    if (!routing.settled) ptx::wait_for_previous_grid();
-    int unit = this->first_unit();
-    TokenTile next = fetch(unit);
-#pragma unroll 1
-    do {
-      const TokenTile entry = next;
-      const int row_tile = raster.per_batch.divide(unit).remainder;
-      unit += this->clusters();
-      if (kGoesOn && unit < raster.units) next = fetch(unit);  // a tile ahead, which hides the trip to L2
-      if (entry.band_tokens() != 0) {
-        f(tile_of(entry, row_tile), false);
-      } else if (routing.table != nullptr) {
-        break;
-      }
-    } while (kGoesOn && unit < raster.units);
+ protected:
+  HOTGEMM_DEVICE void wait_for_routing() const {
+    warm_params(this->p_, this->p_.routing.table);
+    if (!this->p_.routing.settled) ptx::wait_for_previous_grid();
   }
-
- private:
-  static constexpr bool kGoesOn = (kCan & kOneTile) == 0;
 
   [[nodiscard]] HOTGEMM_DEVICE TokenTile fetch(int unit) const {
     const Routing& routing = this->p_.routing;
@@ -59,12 +37,12 @@ class GroupedScheduler : public ClusterPlace<kCan> {
     return {bits.x, bits.y};
   }
 
-  // Within a band, the tokens vary fastest. Wide tiles take as long as their tokens, in runs of 32, and a nearly empty
-  // one still waits for all of its weight. So they get equal shares of the band, of which the last may be empty.
-  [[nodiscard]] HOTGEMM_DEVICE Tile tile_of(const TokenTile& entry, int row_tile) const {
+  // Within a band, the tokens vary fastest. A nearly empty wide tile would still wait for all of its weight, so those
+  // get equal shares of the band, of which the last may be empty.
+  [[nodiscard]] HOTGEMM_DEVICE Tile tile_of(const TokenTile& entry, int row_tile, int member) const {
     const Raster& raster = this->p_.raster;
-    const MulticastGroup group = this->multicast();
-    const uint32_t tokens = entry.band_tokens(), entries = ceil_div(ceil_div(tokens, kTokens), group.count);
+    const int members = this->multicast().count;
+    const uint32_t tokens = entry.band_tokens(), entries = ceil_div(ceil_div(tokens, kTokens), members);
     uint32_t place = 0;
     if (entries > 1) {
       const uint32_t in_band = entry.place_in_band() * raster.row_units + row_tile;
@@ -73,10 +51,9 @@ class GroupedScheduler : public ClusterPlace<kCan> {
     }
     uint32_t begin = place * kTokens, end = tokens;
     if constexpr (kTokens > 64) {
-      const uint32_t runs = ceil_div(tokens, 32), tiles = entries * group.count,
-                     tile = place * group.count + group.member.token;
+      const uint32_t runs = ceil_div(tokens, kRun), tiles = entries * members, tile = place * members + member;
       const auto start_of = [&](uint32_t i) {
-        return lesser(32 * (i * (runs / tiles) + lesser(i, runs % tiles)), tokens);
+        return lesser(kRun * (i * (runs / tiles) + lesser(i, runs % tiles)), tokens);
       };
       begin = start_of(tile);
       end = start_of(tile + 1);
@@ -86,8 +63,37 @@ class GroupedScheduler : public ClusterPlace<kCan> {
   }
 };
 
+template <int kCan, int kTokens>
+class GroupedScheduler : public GroupedTiles<kCan, kTokens> {
+ public:
+  using GroupedTiles<kCan, kTokens>::GroupedTiles;
+
+  template <class F>
+  HOTGEMM_DEVICE void for_each(F f) const {
+    const Raster& raster = this->p_.raster;
+    this->wait_for_routing();
+    int unit = this->first_unit();
+    TokenTile next = this->fetch(unit);
+#pragma unroll 1
+    do {
+      const TokenTile entry = next;
+      const int row_tile = raster.per_batch.divide(unit).remainder;
+      unit += this->clusters();
+      if (kGoesOn && unit < raster.units) next = this->fetch(unit);  // a tile ahead, which hides the trip to L2
+      if (entry.band_tokens() != 0) {
+        f(this->tile_of(entry, row_tile, 0), false);
+      } else if (this->p_.routing.table != nullptr) {
+        break;
+      }
+    } while (kGoesOn && unit < raster.units);
+  }
+
+ private:
+  static constexpr bool kGoesOn = (kCan & kOneTile) == 0;
+};
+
 template <class F, int kCan, int kTokens>
 using SchedulerFor =
-    std::conditional_t<kIsStacked<F>, GroupedScheduler<grouped_abilities(kCan), kTokens>, DenseScheduler<kCan>>;
+    std::conditional_t<kIsStacked<F>, GroupedScheduler<kCan&(kSplitK | kOneTile), kTokens>, DenseScheduler<kCan>>;
 
 }  // namespace hotgemm

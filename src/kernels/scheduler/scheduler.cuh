@@ -2,7 +2,7 @@
 //   slice(), steps()   its share of each tile's K
 //   multicast()        the blocks that fill each other's rings
 //   for_each(f)        calls f(tile, whether it is known to be the last) for each of its tiles, which may be none
-// Every warp walks the same tiles for itself, so producers can run ahead of consumers.
+// Every warp goes through the same tiles at its own pace, so producers can run ahead of consumers.
 #pragma once
 
 #include <hotgemm/ptx.cuh>

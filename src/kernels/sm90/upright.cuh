@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kPersistentThreads, 1) upright(const __grid_co
   constexpr int kPieces = upright_pieces(kRows, kTokens);
   using Loop = UprightMainloop<F, kMRepeat, kRows>;
 
-  run_persistent_block<F, kTokens>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) {
+  run_persistent_block<F, kTokens, kGroupRows>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) {
     Loop mainloop({p.mainloop, p.epilogue.rows, warpgroup * kGroupRows, kRows}, scheduler.multicast());
     const int warp = warp_index();
     scheduler.for_each([&](const Tile& tile, bool last) {
@@ -34,6 +34,7 @@ __global__ void __launch_bounds__(kPersistentThreads, 1) upright(const __grid_co
       const SharedAddress staging = last ? idle_stage(ring, warpgroup) + warp % 4 * kPieces * kOutPieceBytes
                                          : staging_base(p.mainloop) + warp * p.staged_pieces * kOutPieceBytes;
       epilogue.send(mainloop.steps().sums, staging, last ? kPieces : p.staged_pieces);
+      if (kIsStacked<F>) ptx::sync_warp();  // or the compiler keeps the next tile's ring out of uniform registers
     });
     ptx::tma_store_wait<0>();  // shared memory must outlive the stores that read it
   });

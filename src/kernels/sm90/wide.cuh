@@ -70,7 +70,7 @@ template <class F, int kRows, int kTokens>
 __global__ void __launch_bounds__(kPersistentThreads, 1) wide(const __grid_constant__ PersistentParams p) {
   constexpr int kMRepeat = kRows / kRepeatRows;
 
-  run_persistent_block<F, kTokens>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) HOTGEMM_INLINE {
+  run_persistent_block<F, kTokens, 32>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) HOTGEMM_INLINE {
     const int row = warpgroup * kGroupRows;
     const SharedAddress staging = staging_base(p.mainloop) + warpgroup * staging_bytes(F::format(), kRows, kTokens);
     WgmmaMainloop<F, kMRepeat, kTokens> mainloop({p.mainloop, p.epilogue.rows, row, kRows}, scheduler.multicast());

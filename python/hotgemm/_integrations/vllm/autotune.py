@@ -126,6 +126,7 @@ def _is_faster(theirs: Callable[..., Tensor], ours: Any, sample: Arguments, laye
 
     calls = {"theirs": functools.partial(call, theirs), "ours": functools.partial(call, ours)}
     times = timing.chain(calls, len(layers), rounds=3)
+    torch.cuda.empty_cache()  # the graphs hold their memory until then
     if times["theirs"] * _MARGIN >= times["ours"]:
         return False
     expected = call(ours, 0)

@@ -1,0 +1,11 @@
+#include "kernels/sm90/upright.cuh"
+#include "launch/instances/registry.h"
+
+namespace hotgemm {
+
+static const Instances<Family::kUpright, Part::kGrouped> instances([](auto entry) {
+  using E = decltype(entry);
+  return &upright<typename E::Format, E::kRows, E::kTokens>;
+});
+
+}  // namespace hotgemm
