@@ -1,5 +1,7 @@
 """Which tokens go back to vLLM. The clock is scripted here, and test_engine.py runs vLLM's real kernels."""
 
+import itertools
+
 import pytest
 import torch
 import vllm_checkpoints as checkpoints
@@ -72,6 +74,16 @@ def test_tokens_beside_one_win_stay_ours(run):
 
 def test_a_win_within_the_noise_does_not_count(run):
     assert run("llama", faster_at={8, 16}, speed_up=1.02) == ([], set())
+
+
+def test_a_win_that_does_not_repeat_does_not_count(run):
+    class EveryOtherTime:
+        answers = itertools.cycle([True, False])
+
+        def __contains__(self, tokens):
+            return next(self.answers)
+
+    assert run("llama", faster_at=EveryOtherTime()) == ([], set())
 
 
 def test_a_weight_that_vllm_would_need_a_copy_of_stays_ours(run):

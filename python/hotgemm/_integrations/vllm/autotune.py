@@ -125,10 +125,11 @@ def _is_faster(theirs: Callable[..., Tensor], ours: Any, sample: Arguments, laye
         return function(*(sample | layers[index]).values())
 
     calls = {"theirs": functools.partial(call, theirs), "ours": functools.partial(call, ours)}
-    times = timing.chain(calls, len(layers), rounds=3)
-    torch.cuda.empty_cache()  # the graphs hold their memory until then
-    if times["theirs"] * _MARGIN >= times["ours"]:
-        return False
+    for _ in range(2):  # other work on the GPU can spoil one timing
+        times = timing.chain(calls, len(layers), rounds=3)
+        torch.cuda.empty_cache()  # the graphs hold their memory until then
+        if times["theirs"] * _MARGIN >= times["ours"]:
+            return False
     expected = call(ours, 0)
     norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
     return bool(norm(call(theirs, 0).sub_(expected)) <= _TOLERANCE * norm(expected))
