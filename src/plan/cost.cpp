@@ -9,25 +9,7 @@
 namespace hotgemm {
 namespace {
 
-constexpr int kMostNarrowTokens = 24;
-
-namespace general {
 #include "plan/fitted.inc"
-}
-
-namespace narrow {
-#include "plan/fitted_narrow.inc"
-}
-
-// The narrow kernel's products are so short that their neighbours decide between plans. So where one of its tiles can
-// hold all tokens, it has a correction that was fitted inside decoder layers.
-double correction_for(const Plan& plan, const Shape& shape, const Estimate& e) {
-  const auto features = features_of(plan, shape, e);
-  if (plan.info().family == Family::kNarrow && shape.m <= kMostNarrowTokens) {
-    return correction(features, narrow::kFirst, narrow::kMiddle, narrow::kLast);
-  }
-  return correction(features, general::kFirst, general::kMiddle, general::kLast);
-}
 
 // The fit cannot tell when merging will fail, and learns the usual case. A plan that would lose much pays a premium.
 double merging_risk(const Estimate& e, double typical) { return 0.3 * std::max(e.unmerged - 1.3 * typical, 0.0); }
@@ -71,7 +53,8 @@ void set_price(Plan& plan, const Shape& shape, const Device& device) {
   if (shape.grouping) return set_grouped_price(plan, shape, device);
   const Estimate e = estimate(plan, shape, device);
   const double unseen = plan.info().family == Family::kPortable ? 1.2 : 1;
-  const double typical = (e.fitted ? correction_for(plan, shape, e) : unseen) * e.product();
+  const double typical =
+      (e.fitted ? correction(features_of(plan, shape, e), kFirst, kMiddle, kLast) : unseen) * e.product();
   plan.predicted_us = e.staging + typical;
   plan.premium_us =
       plan.info().host().premium_in_a_layer(plan, shape, device) + (e.fitted ? merging_risk(e, typical) : 0);

@@ -12,7 +12,7 @@ constexpr size_t kFeatures = 53;
 std::array<float, kFeatures> features_of(const Plan& plan, const Shape& shape, const Estimate& estimate);
 
 // Fills in the plan's prediction and premium. It predicts the geometric mean of a lone call on a cold L2 and a call in
-// a chain. For FP4, the chain counts for more. For the narrow kernel, a call in a layer replaces the cold one.
+// a chain. For FP4, the chain counts for more.
 void set_price(Plan& plan, const Shape& shape, const Device& device);
 
 // A grouped product has a correction of its own, which is fitted to whole layers in a chain.

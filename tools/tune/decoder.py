@@ -19,7 +19,6 @@ from hotgemm._ops import capi
 # The models whose list is qkv, o, gate and up, and down.
 MODELS = {name: sizes for name, sizes in LAYERS.items() if len(sizes) == 4 and sizes[2][0] == 2 * sizes[3][1]}
 SEPARATOR = "; "
-SEARCH_ORDER = (2, 3, 1, 0)  # the longest product first
 
 
 class DecoderRig(Rig):
@@ -67,9 +66,9 @@ class DecoderRig(Rig):
 
 
 def search(rig: DecoderRig, count: int) -> list[str]:
-    """Changes one product's plan at a time."""
+    """Changes one product's plan at a time, the longest product's first."""
     best = [plans[0] for plans in rig.ranked]
-    for index in SEARCH_ORDER:
+    for index in (2, 3, 1, 0):
         choices = [[*best[:index], plan, *best[index + 1 :]] for plan in rig.ranked[index][:count]]
         best = min(zip(rig.time(choices), choices, strict=True))[1]
     return best

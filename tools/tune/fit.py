@@ -1,4 +1,4 @@
-"""Fits the cost model's correction to one kind of sweep, and writes it to src/plan."""
+"""Fits the cost model's correction to sweeps of products or of layers of experts, and writes it to src/plan."""
 
 import re
 import subprocess
@@ -171,13 +171,11 @@ def main(
     sweeps: list[Path],
     steps: Annotated[int, typer.Option(help="How many steps the optimizer takes.")] = 12000,
     extend: Annotated[bool, typer.Option(help="Fit the last feature alone, so that no other plan changes.")] = False,
-    narrow: Annotated[bool, typer.Option(help="Fit the narrow kernel's correction, to decoder layers.")] = False,
     chain_share: Annotated[float, typer.Option(help="The weight of a chain against a cold call.")] = 0.5,
     build: Annotated[Path, typer.Option(help="A CMake build of this tree, with the tests.")] = ROOT / "build/python",
 ) -> None:
     data = load(sweeps, build_features(build), chain_share)
-    kind = "_grouped" if data.product.shape[-1] == 2 else "_narrow" if narrow else ""
-    target = ROOT / f"src/plan/fitted{kind}.inc"
+    target = ROOT / "src/plan" / ("fitted_grouped.inc" if data.product.shape[-1] == 2 else "fitted.inc")
     report("the estimate alone", data, (data.staging + data.product).sum(-1).log())
     trial = train(data.where(~data.held_back), steps, target if extend else None)
     for sweep, path in enumerate(sweeps):
