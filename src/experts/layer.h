@@ -3,6 +3,8 @@
 //     layer:     sort -> [prepare] -> gate_up -> [prepare] -> down -> combine      a lone token needs no sort
 //     grouped:   sort -> [prepare] -> product
 //
+// An upright gate_up does the second prepare's work in its epilogue.
+//
 // The kernel after the sort lets the next one start only once its own wait is over. From there on the routing is
 // settled, and a product can stream its experts' weights while the kernels ahead of it still run.
 #pragma once

@@ -245,7 +245,8 @@ TEST_P(Experts, UprightTilesGiveTheBitsOfWideOnes) {
 
   Layer layer(c);
   const std::vector<std::string> plans = layer.plans();
-  const std::string any = plans[random.bits() % plans.size()], any_down = any.substr(any.find(';'));
+  const std::string& any = plans[random.bits() % plans.size()];
+  const std::string any_down = any.substr(any.find(';'));
   ASSERT_TRUE(layer.is_right("grouped_wide_fp8block_256x96 rows=256 stages=4" + any_down));
   const std::vector<float> wide = layer.result();
   ASSERT_TRUE(layer.is_right("grouped_upright_fp8block_256x128 rows=256 stages=3" + any_down));

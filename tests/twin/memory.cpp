@@ -208,7 +208,7 @@ int atomic_add_shared(SharedAddress to, int value) {
   return before;
 }
 
-int atomic_add_global(int* to, int value) {
+int atomic_add_global(void* to, int value) {
   const int before = load_global<int>(to);
   store_global(to, before + value);
   return before;

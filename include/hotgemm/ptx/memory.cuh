@@ -34,7 +34,7 @@ HOTGEMM_DEVICE int atomic_add_shared(SharedAddress to, int value) {
 }
 
 // The same in global memory, where it orders no other access.
-HOTGEMM_DEVICE int atomic_add_global(int* to, int value) {
+HOTGEMM_DEVICE int atomic_add_global(void* to, int value) {
   int before = 0;
   // atomicAdd would first gather the warp's lanes.
   asm volatile("atom.relaxed.gpu.global.add.s32 %0, [%1], %2;" : "=r"(before) : "l"(to), "r"(value) : "memory");

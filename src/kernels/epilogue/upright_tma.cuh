@@ -1,5 +1,5 @@
 // The upright kernel's epilogue, for the same cases as tma.cuh. A warp's sums already lie as the output does, so
-// each warp stores its own, and none waits for another.
+// each warp stores its own, and none waits for another. In a layer of experts, it may also quantize them.
 #pragma once
 
 #include <hotgemm/tile/accumulator.cuh>

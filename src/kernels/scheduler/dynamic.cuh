@@ -17,7 +17,7 @@ namespace hotgemm {
 // stages ahead of any reader, and the queue has more than that.
 class TileQueue {
  public:
-  static constexpr Tile kEnd{-1};
+  static constexpr Tile kEnd{-1};  // follows the last tile
 
   // The block's first `warps` warps call it, as they do Ring::initialize.
   HOTGEMM_DEVICE void initialize(int warps) const { ring_.initialize(1, 1, warps); }
@@ -46,7 +46,7 @@ class TileQueue {
              ptx::shared_base() + kTileQueueOffset + kQueuedTiles * Ring::kBarrierBytes, kQueuedTiles, sizeof(Tile)};
 };
 
-// The weight's producer has the one with kLeads, and gives it the counter.
+// The weight's producer has the one with kLeads, which also fills the queue. Only it needs the counter.
 template <int kTokens, int kRun, bool kLeads>
 class DynamicScheduler : public GroupedTiles<kMulticast, kTokens, kRun> {
  public:

@@ -8,6 +8,8 @@
 //      64 tokens   |  warpgroup 1             |     and the right half their partners
 //                  +--------------------------+
 //                     and again, where kTokens is 256
+//
+// In a grouped product, the second warpgroup idles in a tile of up to 64 tokens.
 #pragma once
 
 #include "kernels/epilogue/upright_tma.cuh"

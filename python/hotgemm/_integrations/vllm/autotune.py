@@ -28,7 +28,7 @@ _TOLERANCE = 0.1  # each side rounds x to 8 bits in its own way
 _MOST_COPIES = 12
 _PER_TOKEN = ("x", "ids", "weights", "residual")
 
-_library = torch.library.Library("hotgemm_vllm", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("hotgemm_vllm", "FRAGMENT")
 _offered: weakref.WeakKeyDictionary[nn.Module, Callable[[Any], Arguments]] = weakref.WeakKeyDictionary()
 _answers: dict[str, list[int]] = {}
 
@@ -43,8 +43,8 @@ def _define_either(name: str) -> Any:
         result: Tensor = (getattr(their_kernels, name) if is_theirs else ours)(x, *rest)
         return result
 
-    _library.define(f"{name}(int[] theirs, {str(ours._schema).partition('(')[2]}")  # type: ignore[no-untyped-call]
-    _library.impl(name, either, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _library.define(f"{name}(int[] theirs, {str(ours._schema).partition('(')[2]}")
+    _library.impl(name, either, "CompositeExplicitAutograd")
     torch.library.register_fake(f"hotgemm_vllm::{name}", lambda _, *arguments: ours(*arguments), lib=_library)
     return getattr(torch.ops.hotgemm_vllm, name).default
 
@@ -68,7 +68,7 @@ def their_ranges(operator: Any, arguments: Arguments, most_tokens: int) -> list[
         return []
     key = f"{_outline(arguments)} {most_tokens}"
     if key not in _answers:
-        with _disable_current_modes(), torch.no_grad():  # type: ignore[no-untyped-call]
+        with _disable_current_modes(), torch.no_grad():
             _answers[key] = _race(operator, arguments, layers[:_MOST_COPIES], most_tokens)
     return _answers[key]
 

@@ -110,7 +110,7 @@ SharedAddress shared_base();
 ClusterAddress in_block(SharedAddress address, int rank);
 void store_async(ClusterAddress to, float4 value, ClusterAddress barrier);
 int atomic_add_shared(SharedAddress to, int value);
-int atomic_add_global(int* to, int value);
+int atomic_add_global(void* to, int value);
 uint4 load_streaming(const void* from);
 inline void prefetch_l2(const void* /*address*/) {}
 void copy_async(SharedAddress to, const void* from, int bytes);
