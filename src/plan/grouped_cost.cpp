@@ -9,6 +9,7 @@ namespace {
 
 }  // namespace
 
+// The sweeps have no norm, so no feature may tell of one.
 std::array<float, kGroupedFeatures> grouped_features_of(const Plan& plan, const Shape& shape, const Estimate& e) {
   const KernelInfo& kernel = plan.info();
   const Format& format = *shape.format;
@@ -30,7 +31,7 @@ std::array<float, kGroupedFeatures> grouped_features_of(const Plan& plan, const 
       ratio(plan.split), ratio(plan.k_partitions), ratio(1.0 * plan.epilogue_warpgroups / plan.k_partitions),
       flag(plan.read_once != 0), flag(plan.late_trigger != 0), flag(kernel.persistent()), flag(plan.narrow()),
       flag(plan.output != Output::kGeneral), flag(plan.rows % kGroupRows != 0), flag(!shape.grouping.sorted),
-      flag(shape.grouping.gathers), ratio(plan.share_weight), flag(shape.prepared), flag(format.is_dequantized()), flag(format.is_promoted()),
+      flag(shape.grouping.gathers), ratio(plan.share_weight), flag(format.quantizes_x()), flag(format.is_dequantized()), flag(format.is_promoted()),
       flag(format.is_microscaled()), ratio(format.weight.bits / 8.0), flag(kernel.family == Family::kUpright),
       flag(plan.quantizes_results),
   };

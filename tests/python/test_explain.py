@@ -35,6 +35,16 @@ def test_a_clamped_swiglu_is_planned_like_any_gate():
     assert capi.explain(capi.problem(x, weight, activation=clamped), card="H100") == expected
 
 
+@pytest.mark.parametrize("name", [None, "int4", "nvfp4"])
+@pytest.mark.parametrize("m", [16, 128, 512, 8192])
+def test_a_norm_does_not_change_the_plan_of_experts(name, m):
+    stacks = [meta(128, n, k) for n, k in ((1536, 2048), (2048, 768))]
+    stacks = [hotgemm.quantize(each, name) for each in stacks] if name else stacks
+    layer = meta(m, 2048), *stacks, meta(m, 8, dtype=torch.int32), meta(m, 8)
+    plain, normed = (hotgemm.explain_experts(*layer, rms_norm=norm, card="H100") for norm in (None, (meta(2048), 1e-6)))
+    assert normed["plan"] == plain["plan"]
+
+
 def test_plans_are_ranked_with_their_premium():
     plans = capi.list_plans(capi.problem(meta(48, 4096), meta(4096, 4096)), card="H100")
     prices = [plan["predicted_us"] + plan["premium_us"] for plan in plans]
