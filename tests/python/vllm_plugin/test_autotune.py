@@ -69,7 +69,7 @@ def test_tokens_between_two_of_vllms_wins_go_to_vllm(run, family, expected):
 def test_tokens_beside_one_win_stay_ours(run):
     lines, theirs = run("llama", faster_at={8, 24})
     assert not theirs
-    assert lines[0].endswith("at 8, 24 tokens.")
+    assert "hotgemm leaves a linear layer of 256 x 512 to vLLM's faster kernel at 8, 24 tokens." in lines
 
 
 def test_a_win_within_the_noise_does_not_count(run):

@@ -88,7 +88,7 @@ def _race(operator: Any, arguments: Arguments, layers: list[Arguments], most_tok
     """Times the powers of two. The numbers between two of them go to vLLM if it wins at both."""
     counts = sorted({most_tokens, *(2**power for power in range(most_tokens.bit_length()))})
     rival = getattr(their_kernels, operator._opname)
-    product = f"{'experts' if 'ids' in arguments else 'a linear layer'} with {arguments['x'].shape[-1]} inputs"
+    product = _name_in_the_log(arguments)
     try:
         wins = {tokens: _is_faster(rival, operator, _sample(arguments, layers[0], tokens), layers) for tokens in counts}
     except Exception as error:  # a build of vLLM may lack a kernel, or refuse a size
@@ -99,6 +99,13 @@ def _race(operator: Any, arguments: Arguments, layers: list[Arguments], most_tok
         spans = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
         logger.info("hotgemm leaves %s to vLLM's faster kernel at %s tokens.", product, spans)
     return [end for run in runs for end in (run[0], run[-1])]
+
+
+def _name_in_the_log(arguments: Arguments) -> str:
+    inputs = arguments["x"].shape[-1]
+    if "ids" in arguments:
+        return f"experts with {inputs} inputs"
+    return f"a linear layer of {arguments.get('n') or arguments['weight'].shape[0]} x {inputs}"
 
 
 def _sample(arguments: Arguments, layer: Arguments, tokens: int) -> Arguments:
