@@ -48,8 +48,8 @@ def test_the_mean_regret_has_not_grown(regret, capsys):
     assert "the planner refuses 0 of" in capsys.readouterr().out
 
 
-def test_a_planner_that_takes_its_second_choice_fails_the_check(tool, regret, monkeypatch, changed_sweep):
-    sweep, capi = changed_sweep(dict), tool("regret").capi
+def test_a_planner_that_takes_its_second_choice_fails_the_check(tool, regret, monkeypatch):
+    capi = tool("regret").capi
     explain = capi.explain
 
     def worse(problem, options, card):
@@ -57,7 +57,7 @@ def test_a_planner_that_takes_its_second_choice_fails_the_check(tool, regret, mo
 
     monkeypatch.setattr(capi, "explain", worse)
     with pytest.raises(SystemExit, match="the mean regret is over"):
-        regret(sweep, MEAN_REGRET)
+        regret(HELD_OUT, MEAN_REGRET)
 
 
 def test_choices_that_were_not_timed_fail_the_check(regret, changed_sweep):
