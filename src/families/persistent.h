@@ -41,6 +41,10 @@ class Persistent : public FamilyHost {
     return !search.narrower_kernel_suffices(choice) && (!search.shape.batch_invariant || search.invariant_split() == 1);
   }
 
+  [[nodiscard]] static int most_stages(const Search& search, const Choice& choice, int reserved_bytes = 0) {
+    return (search.device.shared_bytes - kHeaderBytes - reserved_bytes) / step_layout(choice, search.shape).bytes;
+  }
+
   static void add_grouped_traversals(Search& search, Choice choice) {
     choice.x_by_tma = search.shape.grouping.gathers ? 0 : 1;
     const bool crowded = search.shape.m >= 32 * search.shape.grouping.experts;

@@ -6,10 +6,6 @@
 namespace hotgemm {
 namespace {
 
-int most_stages(const Search& search, const Choice& choice) {
-  return (search.device.shared_bytes - kHeaderBytes) / step_layout(choice, search.shape).bytes;
-}
-
 class Upright : public Persistent {
  public:
   [[nodiscard]] std::string_view name() const override { return "upright"; }

@@ -7,6 +7,7 @@ namespace hotgemm {
 namespace {
 
 int staging_bytes(const KernelInfo& kernel) { return staging_bytes(*kernel.format, kernel.rows, kernel.tokens); }
+int epilogue_bytes(const KernelInfo& kernel) { return kPersistentGroups * staging_bytes(kernel); }
 
 // The generic epilogue goes in rounds, and a round in batches that take as long however full they are.
 double epilogue_padding(const KernelInfo& kernel) {
@@ -17,23 +18,18 @@ double epilogue_padding(const KernelInfo& kernel) {
   return 1.0 * padded / fragments;
 }
 
-int most_stages(const Search& search, const Choice& choice) {
-  const int room = search.device.shared_bytes - kHeaderBytes - kPersistentGroups * staging_bytes(choice.info());
-  return room / step_layout(choice, search.shape).bytes;
-}
-
 class Wide : public Persistent {
  public:
   [[nodiscard]] std::string_view name() const override { return "wide"; }
 
   void add_candidates(Search& search, Choice choice) const override {
     if (!is_worth_adding(search, choice)) return;
-    choice.stages = most_stages(search, choice);
+    choice.stages = most_stages(search, choice, epilogue_bytes(choice.info()));
     for (const Choice& each : search.traversals(choice)) search.add(each);
   }
 
   void add_grouped_candidates(Search& search, Choice choice) const override {
-    choice.stages = most_stages(search, choice);
+    choice.stages = most_stages(search, choice, epilogue_bytes(choice.info()));
     add_grouped_traversals(search, choice);
   }
 
@@ -51,7 +47,7 @@ class Wide : public Persistent {
  protected:
   const char* complete_epilogue(Plan& plan, const Shape& shape, const Device& /*device*/) const override {
     if (tma_epilogue_takes(shape.output, *shape.format, plan.rows, plan.info().tokens)) plan.output = shape.output;
-    plan.shared_bytes += kPersistentGroups * staging_bytes(plan.info());
+    plan.shared_bytes += epilogue_bytes(plan.info());
     return nullptr;
   }
 };

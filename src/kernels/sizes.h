@@ -8,6 +8,9 @@ constexpr int kGroupRows = 64;  // the rows of one wgmma, which one warpgroup co
 // The rows that a tile's two warpgroups cover in one pass; a taller tile repeats it.
 constexpr int kRepeatRows = 2 * kGroupRows;
 
+// A grouped wide tile narrows its wgmmas to the tokens that it has, in multiples of this.
+constexpr int kWideGranule = 32;
+
 constexpr int kHopperSharedBytes = 227 * 1024;
 
 // Shared memory starts with a header: the ring's mbarriers, the split-K reduction's, and two small arrays.

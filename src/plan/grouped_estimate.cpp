@@ -61,9 +61,10 @@ Estimate grouped_estimate(const Plan& plan, const Shape& shape, const Device& de
   e.tiles = tiles;
   e.active = expected.active();
   e.load = std::ceil(tiles / e.sms);
-  const double narrowing = kernel.family == Family::kWide
-                               ? std::max(32 * expected.tiles(32) / (kernel.tokens * token_tiles), 64.0 / kernel.tokens)
-                               : 1;
+  const double narrowing =
+      kernel.family == Family::kWide
+          ? std::max(kWideGranule * expected.tiles(kWideGranule) / (kernel.tokens * token_tiles), 64.0 / kernel.tokens)
+          : 1;
   const double weight = 1.0 * std::min(plan.rows, shape.n) * plan.step().weight_bytes();
   const double x = shape.m / token_tiles * plan.step().x_bytes();
   const double dram_bytes = expected.active() * shape.n * plan.steps(shape.k) * plan.step().weight_bytes();

@@ -5,7 +5,7 @@
 //   kUsesWgmma
 //   start(tile, first step)
 //   with_variant(f)                      calls f with a tag for what the loop must know at compile time
-//   multiply(tag, stage, next step)
+//   multiply(tag, stage, next step)      which is skipped where the tag is IdleWarp
 #pragma once
 
 #include "kernels/pipeline/consumer_context.cuh"
@@ -44,7 +44,7 @@ class Mainloop {
         step += stride;
         ring.wait_until_full();
         if (kIsStacked<F> && Steps::kUsesWgmma && x_is_gathered_) ptx::fence_async_proxy();
-        steps_.multiply(variant, ring.stage(), step);
+        if constexpr (!std::is_same_v<decltype(variant), IdleWarp>) steps_.multiply(variant, ring.stage(), step);
         if constexpr (Steps::kLeavesWgmmasRunning) {
           ptx::wgmma_wait<1>();
           release(held, held_for);

@@ -37,8 +37,6 @@ class NarrowSteps {
     with_mmas_per_entry<F>(context_.mainloop.scales.entries_per_step, f);
   }
 
-  HOTGEMM_DEVICE void multiply(IdleWarp /*variant*/, SharedAddress /*stage*/, int /*next_step*/) {}
-
   template <int kMmasPerEntry>
   HOTGEMM_DEVICE void multiply(std::integral_constant<int, kMmasPerEntry> /*variant*/, SharedAddress stage,
                                int next_step) {

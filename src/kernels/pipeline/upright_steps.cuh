@@ -56,8 +56,6 @@ class UprightBlockSteps {
     !kIsStacked<F> || has_tokens_ ? f(nullptr) : f(IdleWarp{});
   }
 
-  HOTGEMM_DEVICE void multiply(IdleWarp /*variant*/, SharedAddress /*stage*/, int /*next_step*/) {}
-
   HOTGEMM_DEVICE void multiply(std::nullptr_t /*variant*/, SharedAddress stage, int next_step) {
 #pragma unroll
     for (int round = 0; round < kMRepeat * kBlocks; ++round) {

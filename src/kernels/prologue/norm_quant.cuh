@@ -17,11 +17,7 @@ HOTGEMM_DEVICE float larger_magnitude(float a, float b) {
 
 // The same over each aligned run of so many lanes.
 HOTGEMM_DEVICE float largest_of_lanes(float largest, int lanes) {
-#pragma unroll
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    largest = larger_magnitude(largest, ptx::shuffle_xor(largest, distance));
-  }
-  return largest;
+  return reduce_lanes(largest, lanes, [](float a, float b) { return larger_magnitude(a, b); });
 }
 
 // What the norm multiplies a token by.

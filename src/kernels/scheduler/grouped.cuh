@@ -9,13 +9,14 @@
 
 #include "kernels/element.cuh"
 #include "kernels/scheduler/dense.cuh"
+#include "kernels/sizes.h"
 #include "kernels/warm_params.cuh"
 
 namespace hotgemm {
 
 // Blocks that multicast share the weight, and divide an entry of the table among them. A wide tile takes as long as its
 // tokens, in runs of kRun.
-template <int kCan, int kTokens, int kRun = 32>
+template <int kCan, int kTokens, int kRun = kWideGranule>
 class GroupedTiles : public ClusterPlace<kCan> {
  public:
   using ClusterPlace<kCan>::ClusterPlace;

@@ -70,23 +70,24 @@ template <class F, int kRows, int kTokens>
 __global__ void __launch_bounds__(kPersistentThreads, 1) wide(const __grid_constant__ PersistentParams p) {
   constexpr int kMRepeat = kRows / kRepeatRows;
 
-  run_persistent_block<F, kTokens, 32>(p, [&](int warpgroup, Ring& ring, const auto& scheduler) HOTGEMM_INLINE {
-    const int row = warpgroup * kGroupRows;
-    const SharedAddress staging = staging_base(p.mainloop) + warpgroup * staging_bytes(F::format(), kRows, kTokens);
-    WgmmaMainloop<F, kMRepeat, kTokens> mainloop({p.mainloop, p.epilogue.rows, row, kRows}, scheduler.multicast());
+  run_persistent_block<F, kTokens, kWideGranule>(
+      p, [&](int warpgroup, Ring& ring, const auto& scheduler) HOTGEMM_INLINE {
+        const int row = warpgroup * kGroupRows;
+        const SharedAddress staging = staging_base(p.mainloop) + warpgroup * staging_bytes(F::format(), kRows, kTokens);
+        WgmmaMainloop<F, kMRepeat, kTokens> mainloop({p.mainloop, p.epilogue.rows, row, kRows}, scheduler.multicast());
 
-    if constexpr (F::format().is_16_bit() || F::format().is_quantized()) {
-      if (p.output != Output::kGeneral) {
-        return run_with_tma_epilogue<F, kMRepeat, kTokens>(p, mainloop, ring, warpgroup, staging, scheduler);
-      }
-    }
-    scheduler.for_each([&](const Tile& tile, bool /*last*/) {
-      // Taking the tile for a full one leaves out the loops for other widths.
-      mainloop.run(ring, {tile.batch, tile.row, 0, kTokens}, scheduler.steps(), 1, [](int) {});
-      finish_through_patches<F, kMRepeat, kTokens>(p.epilogue, mainloop, tile.shifted(row), staging,
-                                                   kFirstWarpgroupBarrier + warpgroup);
-    });
-  });
+        if constexpr (F::format().is_16_bit() || F::format().is_quantized()) {
+          if (p.output != Output::kGeneral) {
+            return run_with_tma_epilogue<F, kMRepeat, kTokens>(p, mainloop, ring, warpgroup, staging, scheduler);
+          }
+        }
+        scheduler.for_each([&](const Tile& tile, bool /*last*/) {
+          // Taking the tile for a full one leaves out the loops for other widths.
+          mainloop.run(ring, {tile.batch, tile.row, 0, kTokens}, scheduler.steps(), 1, [](int) {});
+          finish_through_patches<F, kMRepeat, kTokens>(p.epilogue, mainloop, tile.shifted(row), staging,
+                                                       kFirstWarpgroupBarrier + warpgroup);
+        });
+      });
 }
 
 }  // namespace hotgemm

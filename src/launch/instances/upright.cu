@@ -3,7 +3,7 @@
 
 namespace hotgemm {
 
-static const Instances<Family::kUpright> instances([](auto entry) {
+static const Instances<Family::kUpright, Part::kAll> instances([](auto entry) {
   using E = decltype(entry);
   return &upright<typename E::Format, E::kRows, E::kTokens>;
 });

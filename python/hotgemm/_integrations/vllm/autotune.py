@@ -63,17 +63,17 @@ def their_ranges(operator: Any, arguments: Arguments, most_tokens: int) -> list[
     if arguments["flags"] != _options.CONSTANT_WEIGHT or not their_kernels.can_compute(arguments):
         return []
     offers = (weights_of(layer) for layer, weights_of in _offered.items())
-    layers = [each for each in offers if _outline(each) == _outline(arguments, each)]
+    layers = [each for each in offers if _signature(each) == _signature(arguments, each)]
     if not layers:
         return []
-    key = f"{_outline(arguments)} {most_tokens}"
+    key = f"{_signature(arguments)} {most_tokens}"
     if key not in _answers:
         with _disable_current_modes(), torch.no_grad():
             _answers[key] = _race(operator, arguments, layers[:_MOST_COPIES], most_tokens)
     return _answers[key]
 
 
-def _outline(arguments: Arguments, only: Arguments | None = None) -> str:
+def _signature(arguments: Arguments, only: Arguments | None = None) -> str:
     """What a call's speed depends on, but for the number of its tokens."""
 
     def one(name: str, value: Any) -> Any:

@@ -257,12 +257,10 @@ def _fold_norm(norm: Node) -> None:
 
 
 def _share_with_vllm(product: Node) -> None:
-    arguments = _arguments(product)
-    values = {name: map_arg(given, lambda node: node.meta["val"]) for name, given in arguments.items()}
+    values = {name: map_arg(given, lambda node: node.meta["val"]) for name, given in _arguments(product).items()}
     if theirs := autotune.their_ranges(product.target, values, get_pass_context().compile_range.end):
-        product.target = autotune.EITHER[product.target]
-        product.args, product.kwargs = (theirs, *arguments.values()), {}
-        product.meta.pop("eager_input_vals", None)
+        product.target, product.args = autotune.EITHER[product.target], (theirs, *product.args)
+        _change(product)
 
 
 def _reached(starts: list[Node], neighbours: Callable[[Node], Iterable[Node]], most: float = torch.inf) -> set[Node]:
