@@ -195,6 +195,10 @@ class TestTiming:
         _warm_up, *used = (int(name[5:]) for name, *_ in imaginary.seen if name.startswith("copy"))
         assert used == [0, 1, 2, 3, 4] * (len(used) // 5)
 
+    def test_chain_without_graphs_launches_each_call(self, imaginary, calls, monkeypatch):
+        monkeypatch.delattr(torch.cuda, "CUDAGraph")
+        assert timing.chain(calls, copies=5, captured=False) == pytest.approx({"one kernel": 11, "two kernels": 13})
+
     def test_a_failed_call_ends_the_capture(self, imaginary):
         with pytest.raises(IndexError):
             timing.chain({"short of copies": [None].__getitem__}, copies=2)

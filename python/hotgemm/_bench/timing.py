@@ -1,7 +1,7 @@
 """Times GPU calls side by side, with their weights coming from DRAM as they do in a real model.
 
-Every call is replayed from a CUDA graph, so the host's speed is not measured, and the contenders take turns, so a
-drifting clock favours none of them.
+Calls are replayed from CUDA graphs, so the host's speed is not measured, and the contenders take turns, so a drifting
+clock favours none of them.
 """
 
 import contextlib
@@ -59,18 +59,25 @@ def cold(calls: Mapping[str, Call], rounds: int = 9) -> dict[str, float]:
     )
 
 
-def chain(calls: Mapping[str, Call], copies: int, rounds: int = 7) -> dict[str, float]:
-    """Median microseconds a call when calls follow each other without a gap, each on the next weight copy."""
+def chain(calls: Mapping[str, Call], copies: int, rounds: int = 7, *, captured: bool = True) -> dict[str, float]:
+    """Median microseconds a call when calls follow each other without a gap, each on the next weight copy.
+
+    If they are not `captured`, the host launches each, and the slower of the host and the GPU sets the pace.
+    """
     indices = list(range(copies)) * math.ceil(_SHORTEST_CHAIN / copies)
-    queue = list(capture(calls, indices).items())
-    for _, graph in queue:  # a graph's first launch also uploads it, and the clocks need time to settle
-        graph.replay()
-        graph.replay()
+    queue: list[tuple[str, Callable[[], None]]]
+    if captured:
+        queue = [(name, graph.replay) for name, graph in capture(calls, indices).items()]
+    else:
+        queue = [(name, functools.partial(_launch, call, indices)) for name, call in calls.items()]
+    for _, replay in queue:  # a graph's first launch also uploads it, and the clocks need time to settle
+        replay()
+        replay()
     stopwatches: dict[str, list[Callable[[], float]]] = {name: [] for name in calls}
     for _ in range(rounds):
         queue = queue[1:] + queue[:1]
-        for name, graph in queue:
-            stopwatches[name].append(_time_replay(graph))
+        for name, replay in queue:
+            stopwatches[name].append(_time_replay(replay))
     torch.cuda.synchronize()
     return {name: median(read() for read in reads) / len(indices) for name, reads in stopwatches.items()}
 
@@ -87,8 +94,7 @@ def capture(calls: Mapping[str, Call], indices: list[int]) -> dict[str, torch.cu
         for name, call in calls.items():
             graphs[name].capture_begin(pool=pool)
             try:
-                for index in indices:
-                    call(index)
+                _launch(call, indices)
             finally:
                 graphs[name].capture_end()
     torch.cuda.synchronize()
@@ -118,12 +124,17 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _time_replay(graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
+def _launch(call: Call, indices: list[int]) -> None:
+    for index in indices:
+        call(index)
+
+
+def _time_replay(replay: Callable[[], None]) -> Callable[[], float]:
     """Enqueues a timed replay. The result gives its microseconds once the device has been synchronized."""
     before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()  # keeps the GPU busy while the host launches the replay that counts
+    replay()  # keeps the GPU busy while the host launches the replay that counts
     before.record()
-    graph.replay()
+    replay()
     after.record()
     return lambda: 1e3 * before.elapsed_time(after)
 

@@ -1,79 +1,106 @@
 """Which tokens go back to vLLM. The clock is scripted here, and test_engine.py runs vLLM's real kernels."""
 
+import functools
 import itertools
+import os
+from typing import NamedTuple
 
 import pytest
 import torch
 import vllm_checkpoints as checkpoints
-from support import Operators
-from vllm_worker import Worker, log
+import vllm_race
+from vllm_worker import Worker, log, use_twin
 
 import hotgemm
-from hotgemm._bench import timing
+
+TOKENS = len(checkpoints.TOKENS)
+HEAD = "a linear layer of 512 x 256"
 
 
-@pytest.fixture
-def their_kernels(monkeypatch):
-    """With PyTorch in the place of those that need a GPU."""
-    from hotgemm._integrations.vllm import their_kernels
-
-    def swiglu(y):
-        gate, up = y.chunk(2, -1)
-        return torch.nn.functional.silu(gate) * up
-
-    def fused_experts(x, gate_up, down, weights, ids, **_):
-        hidden = swiglu(torch.einsum("th,tknh->tkn", x, gate_up[ids]))
-        return torch.einsum("tki,tkhi,tk->th", hidden, down[ids], weights.to(x.dtype)).contiguous()
-
-    monkeypatch.setattr(their_kernels.fused_moe, "fused_experts", fused_experts)
-    monkeypatch.setattr(their_kernels.activation, "apply_moe_activation", lambda _, out, y: out.copy_(swiglu(y)))
-    return their_kernels
+class Run(NamedTuple):
+    log: list
+    theirs: list  # the operators that vLLM computes in a step
+    timings: list
 
 
-@pytest.fixture
-def run(hopper, their_kernels, tmp_path, monkeypatch):
-    """Compiles a model for up to 24 tokens and checks it on 12. Gives the log, and the operators that ran."""
-    from hotgemm._integrations.vllm import autotune
-
-    def run(family, faster_at, name="bf16", speed_up=2):
-        def chain(calls, copies, rounds):
-            assert copies >= 2  # every layer of the model takes its turn
-            return {"ours": speed_up if len(calls["theirs"](copies - 1)) in faster_at else 1, "theirs": 1}
-
-        def spy(kernel):
-            return lambda x, *rest: ran.append((kernel.__name__, x.numel() // x.shape[-1])) or kernel(x, *rest)
-
-        ran = []
-        monkeypatch.setattr(timing, "chain", chain)
-        monkeypatch.setattr(autotune, "_answers", {})
-        for kernel in ("linear", "experts"):
-            monkeypatch.setattr(their_kernels, kernel, spy(getattr(their_kernels, kernel)))
-        exact = checkpoints.write(tmp_path, family, name)
-        worker = Worker(tmp_path)
+def start(patch, folder, name, faster_at, speed_up=2, is_compiled=True, **arguments):
+    """Checks a model on 12 tokens. A compiled one is timed for up to 24."""
+    with pytest.MonkeyPatch.context() as inner:
+        calls, timings = vllm_race.stand_in(inner), vllm_race.script(inner, faster_at, speed_up)
+        patch(inner)
+        worker = Worker(folder, **arguments)
+        body = worker.compiled(worker.model.forward)[0] if is_compiled else None
         with log() as lines:
-            found = worker.log_probabilities(worker.compiled(worker.model.forward)[0])
-        assert checkpoints.distance(found, checkpoints.log_probabilities(exact)) < checkpoints.tolerance(name)
-        return lines, {kernel for kernel, tokens in ran if tokens == len(checkpoints.TOKENS)}
+            worker.log_probabilities(body)
+        calls.clear()
+        found = worker.log_probabilities(body)
+    assert checkpoints.distance(found, torch.load(folder / "exact.pt")) < checkpoints.tolerance(name)
+    return Run(lines, [kernel for kernel, _ in calls], timings)
+
+
+def write(folder, family, name="bf16"):
+    torch.save(checkpoints.log_probabilities(checkpoints.write(folder, family, name)), folder / "exact.pt")
+
+
+@pytest.fixture
+def run(hopper, tmp_path):
+    def run(family, faster_at, name="bf16", patch=lambda _: None, **settings):
+        write(tmp_path, family, name)
+        return start(patch, tmp_path, name, faster_at, **settings)
 
     return run
 
 
-@pytest.mark.parametrize(("family", "expected"), [("llama", {"linear"}), ("qwen3_moe", {"linear", "experts"})])
-def test_tokens_between_two_of_vllms_wins_go_to_vllm(run, family, expected):
-    lines, theirs = run(family, faster_at={1, 8, 16})
-    assert theirs == expected
-    assert lines
-    assert all(line.endswith("to vLLM's faster kernel at 1, 8 to 16 tokens.") for line in lines)
+@pytest.mark.parametrize(
+    ("family", "linear", "experts"),
+    [("llama", 8, 0), ("qwen3_moe", 6, 2), ("gpt_oss", 6, 2)],  # the last has a clamp
+)
+def test_tokens_between_two_of_vllms_wins_go_to_vllm(run, family, linear, experts):
+    lines, theirs, timings = run(family, faster_at={1, 8, 16})
+    assert (theirs.count("linear"), theirs.count("experts")) == (linear, experts)
+    assert all(line.endswith("to vLLM's faster kernel at 1, 8 to 16 tokens.") for line in lines[:-1])
+    assert lines[-1].endswith("at 1, 8 tokens.")  # the head's first call has 12
+    assert timings[0][0] >= 2  # every layer of the model takes its turn
+
+
+def test_a_router_with_an_fp32_result_goes_back(run):
+    from vllm.model_executor.models import qwen3_moe
+
+    def widen(patch):
+        patch.setattr(qwen3_moe, "GateLinear", functools.partial(qwen3_moe.GateLinear, out_dtype=torch.float32))
+
+    assert run("qwen3_moe", faster_at={8, 16}, patch=widen).theirs.count("linear") == 6
 
 
 def test_tokens_beside_one_win_stay_ours(run):
-    lines, theirs = run("llama", faster_at={8, 24})
+    lines, theirs, _ = run("llama", faster_at={8, 24})
     assert not theirs
     assert "hotgemm leaves a linear layer of 256 x 512 to vLLM's faster kernel at 8, 24 tokens." in lines
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2"])  # the second's head is tied
+def test_the_head_goes_back_but_no_weight_that_vllm_would_need_a_copy_of(run, family):
+    lines, theirs, _ = run(family, faster_at={8, TOKENS, 16}, name="gptq")
+    assert theirs == ["linear"]
+    assert lines == [f"hotgemm leaves {HEAD} to vLLM's faster kernel at 8 to 12 tokens."]
+
+
+def test_without_cuda_graphs_the_hosts_time_counts(run):
+    _, theirs, timings = run("qwen3_moe", faster_at={8, TOKENS}, is_compiled=False, enforce_eager=True)
+    assert (theirs.count("linear"), theirs.count("experts")) == (7, 2)
+    assert {captured for _, captured in timings} == {False}
+
+
+def test_a_layer_that_first_runs_for_a_request_is_not_timed(hopper, tmp_path, monkeypatch):
+    timings = vllm_race.script(monkeypatch, {8, TOKENS})
+    write(tmp_path, "llama")
+    with torch.inference_mode():
+        Worker(tmp_path).model.compute_logits(torch.ones(TOKENS, 256, dtype=torch.bfloat16, device=hopper))
+    assert not timings
+
+
 def test_a_win_within_the_noise_does_not_count(run):
-    assert run("llama", faster_at={8, 16}, speed_up=1.02) == ([], set())
+    assert run("llama", faster_at={8, 16}, speed_up=1.02)[:2] == ([], [])
 
 
 def test_a_win_that_does_not_repeat_does_not_count(run):
@@ -83,41 +110,78 @@ def test_a_win_that_does_not_repeat_does_not_count(run):
         def __contains__(self, tokens):
             return next(self.answers)
 
-    assert run("llama", faster_at=EveryOtherTime()) == ([], set())
-
-
-def test_a_weight_that_vllm_would_need_a_copy_of_stays_ours(run):
-    assert run("llama", faster_at={8, 16}, name="gptq") == ([], set())
+    assert run("llama", faster_at=EveryOtherTime())[:2] == ([], [])
 
 
 def test_batch_invariance_keeps_every_token(run):
     with hotgemm.options(batch_invariant=True):
-        assert run("llama", faster_at={8, 16}) == ([], set())
+        assert run("llama", faster_at={8, 16}) == ([], [], [])
 
 
-def test_a_kernel_with_another_result_gets_nothing(run, their_kernels, monkeypatch):
-    linear = their_kernels.linear
-    monkeypatch.setattr(their_kernels, "linear", lambda *arguments: 1.2 * linear(*arguments))
-    assert run("llama", faster_at={8, 16}) == ([], set())
+def test_a_kernel_with_another_result_gets_nothing(run):
+    from hotgemm._integrations.vllm import their_kernels
+
+    def spoil(patch):
+        linear = their_kernels.linear
+        patch.setattr(their_kernels, "linear", lambda *arguments: 1.2 * linear(*arguments))
+
+    assert run("llama", faster_at={8, 16}, patch=spoil)[:2] == ([], [])
 
 
-def test_a_kernel_that_fails_gets_nothing(run, their_kernels, monkeypatch):
+def test_a_kernel_that_fails_gets_nothing(run):
+    from hotgemm._integrations.vllm import their_kernels
+
     def fail(*_, **__):
         raise RuntimeError("not compiled")
 
-    monkeypatch.setattr(their_kernels.fused_moe, "fused_experts", fail)
-    lines, theirs = run("qwen3_moe", faster_at={8, 16})
-    assert theirs == {"linear"}
+    def spoil(patch):
+        patch.setattr(their_kernels.fused_moe, "invoke_fused_moe_triton_kernel", fail)
+
+    lines, theirs, _ = run("qwen3_moe", faster_at={8, 16}, patch=spoil)
+    assert set(theirs) == {"linear"}
     assert "hotgemm keeps experts with 256 inputs, since vLLM's kernel cannot run it: not compiled" in lines
 
 
-@pytest.mark.parametrize("name", ["fp8", "fp8_block", "int8"])
-@pytest.mark.parametrize("shape", [(131, 144), (3, 131, 384)])
-def test_vllm_reads_a_packed_weight_where_it_lies(kernels, their_kernels, name, shape):
-    weight = hotgemm.quantize(torch.randn(shape, dtype=torch.bfloat16, device=kernels), name)
-    plain, packed = weight.state_dict(), weight._any_tensor()
-    with Operators() as operators:
-        codes, scales, _ = their_kernels.views(packed, len(plain["codes"]) if shape[2:] else 1, *weight._for_operators)
-    assert not any("copy" in each or "clone" in each for each in operators.names)
-    assert torch.equal(codes.view(torch.uint8).squeeze(0), plain["codes"])
-    assert torch.equal(scales.squeeze(0), plain["scales"])
+class TestLaterStarts:
+    @pytest.fixture
+    def first(self, run):
+        first = run("llama", faster_at={8, TOKENS, 16})
+        assert len(first.theirs) == 9
+        return first
+
+    def test_time_nothing_and_choose_the_same(self, run, first):
+        assert run("llama", faster_at=()) == first._replace(timings=[])
+
+    @pytest.mark.parametrize("text", ["", "[[1]]", "7"])
+    def test_time_again_after_damage(self, run, first, tmp_path, text):
+        for path in (tmp_path / "cache").rglob("*.json"):
+            path.write_text(text)
+        assert run("llama", faster_at={8, TOKENS, 16}) == first
+
+    def test_time_again_with_the_cache_off(self, run, first, monkeypatch):
+        monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+        assert not run("llama", faster_at=()).theirs
+
+
+def test_a_cache_that_cannot_be_written_stops_nothing(run, tmp_path):
+    (tmp_path / "cache").touch()
+    assert len(run("llama", faster_at={8, TOKENS, 16}).theirs) == 9
+
+
+def run_rank(rank, folder):
+    """vLLM wins on the first rank alone."""
+    use_twin()
+    os.environ["VLLM_CACHE_ROOT"] = str(folder / f"cache{rank}")  # as on two machines
+    settings = {"rank": rank, "tensor_parallel_size": 2, "enable_expert_parallel": True}
+    theirs = start(lambda _: None, folder, "bf16", () if rank else {8, TOKENS, 16}, **settings).theirs
+    torch.save(theirs, folder / f"{rank}.pt")
+
+
+def test_each_rank_chooses_for_its_shards_and_experts_but_all_agree_on_a_router(hopper, tmp_path):
+    if hopper != "cpu":
+        pytest.skip("two ranks run on the twin")
+    write(tmp_path, "qwen3_moe")
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), 2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert second in ([], ["linear"] * 2)  # whichever rank settled the routers
+    assert (first.count("linear"), first.count("experts")) == (5 + len(second), 2)

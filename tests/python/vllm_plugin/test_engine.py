@@ -9,11 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 import vllm_checkpoints as checkpoints
+import vllm_platform
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("HOTGEMM_TEST_VLLM_ENGINE"),
-    reason="set HOTGEMM_TEST_VLLM_ENGINE=1 where all of vLLM is installed",
-)
+pytestmark = vllm_platform.needs_all_of_vllm
 
 EVERY_FORMAT = [(family, name) for name in checkpoints.FORMATS for family in ("llama", "qwen3_moe")]
 
@@ -24,16 +22,16 @@ def serve(gpu, tmp_path):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the plugin takes layers only on Hopper")
 
-    def start(switch, option):
+    def start(switch, options):
         variables = {"HOTGEMM_VLLM": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(tmp_path)}
         variables["PYTHONPATH"] = os.pathsep.join(sys.path)  # pytest has added the folders of the tests' helpers
-        command = [sys.executable, Path(__file__).with_name("vllm_engine.py"), tmp_path, tmp_path / switch, option]
+        command = [sys.executable, Path(__file__).with_name("vllm_engine.py"), tmp_path, tmp_path / switch, *options]
         with (tmp_path / f"{switch}.log").open("w") as log:
             return subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
 
-    def run(family, name, switches="1", option="", **changes):
+    def run(family, name, switches="1", options=(), **changes):
         exact = checkpoints.write(tmp_path, family, name, **changes)
-        engines = [start(switch, option) for switch in switches]
+        engines = [start(switch, options) for switch in switches]
         results = []
         for switch, status in zip(switches, [engine.wait() for engine in engines], strict=True):
             log = (tmp_path / f"{switch}.log").read_text()
@@ -43,7 +41,7 @@ def serve(gpu, tmp_path):
             results.append(torch.load(tmp_path / switch) | {"log": log})
 
         ours = results[0]
-        assert (ours["folded_norms"] > 0) == (option != "eager")
+        assert (ours["folded_norms"] > 0) == ("eager" not in options)
         expected = checkpoints.log_probabilities(exact, checkpoints.TOKENS + ours["tokens"][:-1])
         prefill, decode = expected.tensor_split([len(ours["prefill"])])
         assert checkpoints.distance(ours["prefill"], prefill) < checkpoints.tolerance(name)
@@ -73,13 +71,21 @@ def test_experts_that_vllm_pads(serve):
     serve("gpt_oss", "mxfp4")
 
 
-@pytest.mark.parametrize("name", ["bf16", "int8", "fp8", "fp8_block"])
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_vllms_kernels_on_our_weights(serve, family, name):
-    (ours,) = serve(family, name, option="vllm_wins")
+@pytest.mark.parametrize(
+    ("family", "name", "options"),
+    [
+        *((family, name, []) for family in ("llama", "qwen3_moe") for name in ("bf16", "int8", "fp8", "fp8_block")),
+        ("gpt_oss", "bf16", []),
+        ("qwen3_moe", "fp8", ["eager"]),
+        ("qwen3_moe", "bf16", ["sleep"]),
+    ],
+)
+def test_vllms_kernels_on_our_weights(serve, family, name, options):
+    (ours,) = serve(family, name, options=["vllm_wins", *options])
     left = re.findall(r"hotgemm leaves (a linear layer|experts) .* at 1 to \d+ tokens", ours["log"])
     assert len(left) == ours["log"].count("hotgemm leaves") >= 4
-    assert ("experts" in left) == (family == "qwen3_moe")
+    assert f"a linear layer of {checkpoints.VOCABULARY} x" in ours["log"].rpartition("hotgemm leaves")[2]  # the head
+    assert ("experts" in left) == (family != "llama")
 
 
 def test_a_quantized_router(serve):
@@ -88,4 +94,4 @@ def test_a_quantized_router(serve):
 
 @pytest.mark.parametrize("option", ["eager", "sleep"])
 def test_without_compiling_and_after_sleep(serve, option):
-    serve("qwen3_moe", "gptq", option=option)
+    serve("qwen3_moe", "gptq", options=[option])

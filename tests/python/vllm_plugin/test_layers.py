@@ -1,20 +1,17 @@
 """The plugin inside vLLM's own models, loaders and layers. No engine is started: test_engine.py does that."""
 
-import os
 import re
 from collections import Counter
 
 import pytest
 import torch
 import vllm_checkpoints as checkpoints
+import vllm_race
 from support import Operators, error
 from torch._dynamo.utils import counters
-from vllm_worker import Worker
+from vllm_worker import Worker, use_twin
 
 import hotgemm
-from hotgemm import _routing
-from hotgemm._bench import timing
-from hotgemm._models import devices
 
 ALL_TAKEN = "hotgemm took 100% of the weights"
 THEIR_PRODUCTS = {"aten::mm", "aten::addmm", "aten::linear"}
@@ -24,7 +21,7 @@ VIEW = re.compile(r"getitem|aten\.(view|reshape|split)\.")
 @pytest.fixture
 def load(hopper, tmp_path, monkeypatch):
     """Writes a checkpoint and loads it. The worker's `exact` is the model that the checkpoint stands for."""
-    monkeypatch.setattr(timing, "chain", lambda calls, *_, **__: dict.fromkeys(calls, 1))  # vLLM's kernels never win
+    vllm_race.script(monkeypatch)  # vLLM's kernels never win
 
     def run(family, name, changes=(), **arguments):
         exact = checkpoints.write(tmp_path, family, name, **dict(changes))
@@ -98,7 +95,6 @@ def test_the_graph_pass_leaves_only_attention_between_the_products(load, family,
 
 @pytest.mark.parametrize("family", ["llama", "olmoe", "qwen3_moe"])
 def test_the_graph_pass_in_vllms_own_compiler(load, family, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))  # a cached graph would skip the pass
     torch.compiler.reset()
@@ -305,9 +301,8 @@ SHARDED = [
 
 
 def run_rank(rank, folder, expected):
-    torch.ops.load_library(os.environ["HOTGEMM_TWIN_BINDING"])
-    _routing.is_on_gpu = devices.is_on_hopper = lambda tensor: tensor.is_cpu
-
+    use_twin()
+    vllm_race.script(pytest.MonkeyPatch())
     for index, (_, name, by_expert) in enumerate(SHARDED):
         worker = Worker(folder / str(index), rank, tensor_parallel_size=2, enable_expert_parallel=by_expert)
         assert worker.log[0].startswith(ALL_TAKEN)

@@ -1,4 +1,4 @@
-"""Starts a real engine and saves its log-probabilities: vllm_engine.py CHECKPOINT RESULT [eager|sleep|vllm_wins]."""
+"""Saves a real engine's log-probabilities: vllm_engine.py CHECKPOINT RESULT [eager] [sleep] [vllm_wins]."""
 
 import importlib
 import os
@@ -37,10 +37,10 @@ def generate(llm):
     }
 
 
-def main(folder, result, option=""):
+def main(folder, result, *options):
     register_model(Path(folder))
-    if option == "vllm_wins":
-        importlib.import_module("hotgemm._integrations.vllm.autotune")._MARGIN = 0
+    if "vllm_wins" in options:
+        importlib.import_module("hotgemm._integrations.vllm.race")._MARGIN = 0
     llm = LLM(
         folder,
         skip_tokenizer_init=True,
@@ -50,10 +50,10 @@ def main(folder, result, option=""):
         kv_cache_memory_bytes=2**24,
         gpu_memory_utilization=0.02,
         enable_prefix_caching=False,
-        enforce_eager=option == "eager",
-        enable_sleep_mode=option == "sleep",
+        enforce_eager="eager" in options,
+        enable_sleep_mode="sleep" in options,
     )
-    if option == "sleep":
+    if "sleep" in options:
         llm.sleep(level=1)
         llm.wake_up()
         llm.sleep(level=2)

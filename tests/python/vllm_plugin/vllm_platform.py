@@ -4,8 +4,14 @@ import os
 import sys
 from unittest import mock
 
+import pytest
 import torch
 from vllm import platforms
+
+needs_all_of_vllm = pytest.mark.skipif(
+    not os.environ.get("HOTGEMM_TEST_VLLM_ENGINE"),
+    reason="set HOTGEMM_TEST_VLLM_ENGINE=1 where all of vLLM is installed",
+)
 
 
 class TwinPlatform(platforms.Platform):

@@ -8,7 +8,8 @@
 | methods.py, linear.py, experts.py | the `quant_method` of a layer that was taken |
 | runner.py | a layer of experts with its router, inside the compiled graph |
 | fusion.py | the graph pass that folds norms, activations and residuals into the products |
-| autotune.py | the numbers of tokens at which such a product goes back to vLLM |
+| autotune.py | the numbers of tokens at which a product goes back to vLLM |
+| race.py, choices.py | the timings that find them, and where their results are kept |
 | their_kernels.py | our operators, computed by vLLM's kernels |
 | variables.py | our variables in vLLM's list, and so in its compile cache's key |
 """

@@ -48,8 +48,8 @@ class Method(methods.Mixin):
         if self.layout is not None:
             for stack, shape in zip(_STACKS, shapes_of(layer), strict=True):
                 self._repack(layer, stack, self.layout, shape, rows if stack == "w13" else None)
-        if layer.expert_map is None:  # vLLM's kernels need that map, where ours take ids that have been mapped
-            autotune.offer(layer, _as_arguments)
+        remote = layer.global_num_experts - layer.local_num_experts
+        autotune.offer(layer, autotune.Offer(binding.OPERATORS.experts.default, _as_arguments, remote_experts=remote))
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         if layer.expert_map is not None:
@@ -61,7 +61,9 @@ class Method(methods.Mixin):
             layer.w2_bias[:, : x.shape[-1]] if self.has_bias["w2"] else None,
         )
         operands = x, *self.stacks(layer), topk_ids, topk_weights
-        return binding.experts(None, binding.Layer(*operands, self.flags, *self.activation, *biases, None, 0.0, None))
+        call = binding.Layer(*operands, self.flags, *self.activation, *biases, None, 0.0, None)
+        theirs = autotune.their_result(layer, **call._asdict())
+        return binding.experts(None, call) if theirs is None else theirs
 
     def stacks(self, layer: Any) -> tuple[Weight, Weight]:
         return (self.packed["w13"], self.packed["w2"]) if self.layout else (layer.w13_weight, layer.w2_weight)
@@ -80,7 +82,7 @@ class Method(methods.Mixin):
         self.packed[stack] = methods.hold(layer, f"hotgemm_{stack}", plain, self.packed.get(stack))
 
 
-def _as_arguments(layer: Any) -> autotune.Arguments:
+def _as_arguments(layer: Any) -> dict[str, Any]:
     gate_up, down = map(binding.planned_stack, layer.quant_method.stacks(layer))
     return dict(zip(("gate_up", "gate_up_packing", "down", "down_packing"), (*gate_up, *down), strict=True))
 

@@ -258,8 +258,8 @@ def _fold_norm(norm: Node) -> None:
 
 def _share_with_vllm(product: Node) -> None:
     values = {name: map_arg(given, lambda node: node.meta["val"]) for name, given in _arguments(product).items()}
-    if theirs := autotune.their_ranges(product.target, values, get_pass_context().compile_range.end):
-        product.target, product.args = autotune.EITHER[product.target], (theirs, *product.args)
+    if key := autotune.key_for_graph(product.target, values, get_pass_context().compile_range.end):
+        product.target, product.args = autotune.EITHER[product.target], (key, *product.args)
         _change(product)
 
 

@@ -26,13 +26,13 @@ _READ_BY_VLLM = ("kv_b_proj", "indexer")
 class _Dense(methods.Mixin):
     def process_weights_after_loading(self, layer: Any) -> None:
         """The weight is read where it lies."""
-        _offer(layer)
+        offer(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.dtype is not layer.weight.dtype:
             theirs: Tensor = super().apply(layer, x, bias)
             return theirs
-        return binding.linear(None, x, layer.weight, self.flags, (bias,))
+        return multiply(layer, x, self.flags, bias)
 
 
 class _Quantized(methods.Mixin):
@@ -43,20 +43,25 @@ class _Quantized(methods.Mixin):
         plain = self.layout.decode(shape_of(layer), *(getattr(layer, part).data for part in self.layout.parts))
         self.weight = methods.hold(layer, "hotgemm_weight", plain, getattr(self, "weight", None))
         methods.release(layer, {*self.layout.parts, *layouts.UNUSED_PARTS} & dict(layer.named_parameters()).keys())
-        _offer(layer)
+        offer(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return binding.linear(None, x, self.weight, self.flags, (bias,))
+        return multiply(layer, x, self.flags, bias)
 
 
-def _offer(layer: Any) -> None:
-    """Each rank chooses its kernel for itself, but the copies of a layer such as a router must agree to the bit."""
+def multiply(layer: Any, x: Tensor, flags: int, bias: Tensor | None) -> Tensor:
+    theirs = autotune.their_result(layer, x=x, flags=flags, bias=bias)
+    return binding.linear(None, x, weight_of(layer), flags, (bias,)) if theirs is None else theirs
+
+
+def offer(layer: Any) -> None:
+    operator = binding.OPERATORS.quantized_linear if is_repacked(layer) else binding.OPERATORS.linear
     is_sharded = not isinstance(layer, linear.ReplicatedLinear) and layer.tp_size > 1
-    if is_sharded or get_tensor_model_parallel_world_size() == 1:
-        autotune.offer(layer, _as_arguments)
+    is_replicated = not is_sharded and get_tensor_model_parallel_world_size() > 1
+    autotune.offer(layer, autotune.Offer(operator.default, _as_arguments, is_replicated=is_replicated))
 
 
-def _as_arguments(layer: Any) -> autotune.Arguments:
+def _as_arguments(layer: Any) -> dict[str, Any]:
     if isinstance(weight := weight_of(layer), Tensor):
         return {"weight": weight}
     return dict(zip(("packed", "n", "k", "kind"), (weight._any_tensor(), *weight._for_operators), strict=True))

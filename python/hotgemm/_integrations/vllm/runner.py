@@ -53,6 +53,8 @@ def take(runners: Sequence[Any]) -> bool:
         rule = _rule(runner.router)
         assert rule is not None
         runner._forward_entry = functools.partial(_forward, runner, rule)
+        if runner.gate is not None and not _is_ours(runner.gate):  # as when its result has 32 bits
+            linear.offer(runner.gate)
     return True
 
 
@@ -106,7 +108,7 @@ def _forward(
     flags = layer.quant_method.flags
     if gate is not None:
         result = _options.FLOAT_RESULT if getattr(gate, "out_dtype", None) is torch.float32 else 0
-        logits = binding.linear(None, x, linear.weight_of(gate), flags | result, (gate.bias,))
+        logits = linear.multiply(gate, x, flags | result, gate.bias)
     score, groups, kept, scale = rule
     bias = getattr(router, "e_score_correction_bias", None)
     ids, weights = route(logits, router.top_k, flags, score, router.renormalize, bias, groups, kept, scale)

@@ -11,8 +11,9 @@ from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe import activation, fused_moe
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.quantization.utils import fp8_utils
+from vllm.triton_utils import tl
 
-from ... import _activations
+from ... import _activations, _options
 from ..._ops import unfused
 from ..._ops.binding import Layer, Rest
 from ..._quantized.fields import ceil_div
@@ -37,26 +38,34 @@ _CODES = {
 
 
 class Views(NamedTuple):
-    """Of packed matrices, with a leading dimension for the experts."""
+    """Of a weight, with a leading dimension for the experts."""
 
     codes: Tensor
-    scales: Tensor
+    scales: Tensor | None  # None in 16 bits
     has_blocks: bool
 
 
 def can_compute(arguments: dict[str, Any]) -> bool:
     packings = arguments.get("gate_up_packing"), arguments.get("down_packing")
     kinds = {arguments.get("kind"), *(packing[-1] for packing in packings if packing)} - {None}
-    return arguments["activation"] in (0, *_BY_CODE) and len(kinds) <= 1 and kinds <= _CODES.keys()
+    # Other flags ask for what only our kernels do, such as batch invariance, or 32 bits from a quantized weight.
+    flags = arguments["flags"] & ~(_options.FLOAT_RESULT if "weight" in arguments else 0)
+    return flags == _options.CONSTANT_WEIGHT and len(kinds) <= 1 and kinds <= _CODES.keys()
 
 
 def linear(x: Tensor, weight: Tensor, flags: int, *rest: Any) -> Tensor:
     given = Rest(*rest)
-    return _finished(F.linear(_normed(x, given), weight, given.bias), given).view(*x.shape[:-1], -1)
+    if flags & _options.FLOAT_RESULT:
+        y = torch.mm(_normed(x, given), weight.T, out_dtype=torch.float32)
+        y = y if given.bias is None else y.add_(given.bias)
+    else:
+        y = F.linear(_normed(x, given), weight, given.bias)
+    return _finished(y, given).view(*x.shape[:-1], -1)
 
 
 def quantized_linear(x: Tensor, packed: Tensor, n: int, k: int, kind: int, flags: int, *rest: Any) -> Tensor:
     given, weight = Rest(*rest), views(packed, 1, n, k, kind)
+    assert weight.scales is not None
     tokens, codes, scales = _normed(x, given), weight.codes[0].T, weight.scales[0].T
     if weight.has_blocks:
         tokens, token_scales = fp8_utils.per_token_group_quant_fp8(
@@ -75,20 +84,47 @@ def quantized_linear(x: Tensor, packed: Tensor, n: int, k: int, kind: int, flags
 
 def experts(x: Tensor, gate_up: Tensor, gate_up_packing: Any, down: Tensor, down_packing: Any, *rest: Any) -> Tensor:
     layer = Layer(x, gate_up, down, *rest)
-    settings: dict[str, Any] = {"w1_bias": layer.gate_up_bias, "w2_bias": layer.down_bias}
-    if gate_up_packing is not None:
-        first, second = views(gate_up, *gate_up_packing), views(down, *down_packing)
-        gate_up, down = first.codes, second.codes
-        settings |= {"quant_dtype": down.dtype, "w1_scale": first.scales, "w2_scale": second.scales}
-        by_rows = {"per_act_token_quant": True, "per_out_ch_quant": True}
-        settings |= {"block_shape": [BLOCK, BLOCK]} if first.has_blocks else by_rows
-    weights, ids = (each.flatten(end_dim=-2).contiguous() for each in (layer.weights, layer.ids))
-    y: Tensor = fused_moe.fused_experts(
-        *(_normed(x, layer), gate_up, down, weights, ids),
-        activation=_BY_CODE[layer.activation],
-        quant_config=FusedMoEQuantConfig.make(**settings),
-    ).view(x.shape)
+    first, second = (
+        Views(stack, None, False) if packing is None else views(stack, *packing)
+        for stack, packing in ((gate_up, gate_up_packing), (down, down_packing))
+    )
+    y = _triton_experts(_normed(x, layer), first, second, layer).view(x.shape)
     return y if layer.residual is None else y.add_(layer.residual)
+
+
+def _triton_experts(x: Tensor, gate_up: Views, down: Views, layer: Layer) -> Tensor:
+    """`fused_experts` runs these kernels too, but takes no clamp, and needs a map to skip other ranks' experts."""
+    weights, ids = (_by_token(each) for each in (layer.weights, layer.ids))
+    (tokens, top_k), blocks = ids.shape, [BLOCK, BLOCK] if down.has_blocks else None
+    codes = None if down.scales is None else down.codes.dtype
+    by_rows = codes is not None and not blocks
+    name = FusedMoEQuantConfig.make(codes, block_shape=blocks).config_name(x.dtype)
+    tiles = fused_moe.try_get_optimal_moe_config(gate_up.codes.shape, down.codes.shape, top_k, name, tokens, blocks)
+    order = fused_moe._prepare_expert_assignment(ids, tiles, tokens, top_k, len(down.codes), None)
+
+    def product(rows: Tensor, stack: Views, bias: Tensor | None, *, is_down: bool) -> Tensor:
+        y = x.new_empty(tokens, top_k, stack.codes.shape[1])
+        rows, row_scales = fused_moe.moe_kernel_quantize_input(rows, None, codes, by_rows, blocks)
+        fused_moe.invoke_fused_moe_triton_kernel(
+            *(rows, stack.codes, y, row_scales, stack.scales, weights, *order),
+            mul_routed_weight=is_down,
+            top_k=1 if is_down else top_k,
+            config=tiles,
+            compute_type=tl.bfloat16 if x.dtype is torch.bfloat16 else tl.float16,
+            use_fp8_w8a8=codes is torch.float8_e4m3fn,
+            use_int8_w8a8=codes is torch.int8,
+            use_int8_w8a16=False,
+            use_int4_w4a16=False,
+            per_channel_quant=by_rows,
+            block_shape=blocks,
+            B_bias=bias,
+        )
+        return y
+
+    hidden = _activated(product(x, gate_up, layer.gate_up_bias, is_down=False).flatten(end_dim=1), layer)
+    y = torch.empty_like(x)
+    _custom_ops.moe_sum(product(hidden, down, layer.down_bias, is_down=True), y, ids)  # skips the slots with id -1
+    return y
 
 
 def views(packed: Tensor, count: int, n: int, k: int, kind: int) -> Views:
@@ -101,9 +137,12 @@ def views(packed: Tensor, count: int, n: int, k: int, kind: int) -> Views:
     return Views(codes, scales.unflatten(1, (rows, columns)), has_blocks)
 
 
+def _by_token(operand: Tensor) -> Tensor:
+    return operand.reshape(-1, operand.shape[-1]).contiguous()
+
+
 def _normed(x: Tensor, given: Rest | Layer) -> Tensor:
-    """With the tokens in one dimension."""
-    x = x.flatten(end_dim=-2).contiguous()
+    x = _by_token(x)
     if given.gain is None:
         return x
     if given.gain.dtype is not x.dtype:
@@ -111,8 +150,17 @@ def _normed(x: Tensor, given: Rest | Layer) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], given.gain, given.eps)
 
 
+def _activated(y: Tensor, given: Rest | Layer) -> Tensor:
+    if given.clamp is None and given.activation not in _BY_CODE:  # vLLM's models leave these to PyTorch too
+        return _activations.apply(_activations.decode(given.activation, None), y)
+    result = y.new_empty(len(y), _activations.columns(given.activation, y.shape[1]))
+    if given.clamp is None:
+        activation.apply_moe_activation(_BY_CODE[given.activation], result, y)
+    else:
+        torch.ops._C.silu_and_mul_with_clamp(result, y, *given.clamp)
+    return result
+
+
 def _finished(y: Tensor, given: Rest) -> Tensor:
-    if given.activation:
-        result = y.new_empty(len(y), _activations.columns(given.activation, y.shape[1]))
-        y = activation.apply_moe_activation(_BY_CODE[given.activation], result, y)
+    y = _activated(y, given) if given.activation else y
     return y if given.residual is None else y.add_(given.residual.reshape(y.shape))
