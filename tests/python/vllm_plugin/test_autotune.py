@@ -104,13 +104,13 @@ def test_a_win_within_the_noise_does_not_count(run):
 
 
 def test_a_win_that_does_not_repeat_does_not_count(run):
-    class EveryOtherTime:
-        answers = itertools.cycle([True, False])
+    class TwiceInThree:
+        answers = itertools.cycle([True, True, False])
 
         def __contains__(self, tokens):
             return next(self.answers)
 
-    assert run("llama", faster_at=EveryOtherTime())[:2] == ([], [])
+    assert run("llama", faster_at=TwiceInThree())[:2] == ([], [])
 
 
 def test_batch_invariance_keeps_every_token(run):
@@ -132,14 +132,14 @@ def test_a_kernel_that_fails_gets_nothing(run):
     from hotgemm._integrations.vllm import their_kernels
 
     def fail(*_, **__):
-        raise RuntimeError("not compiled")
+        raise OSError("not built")
 
     def spoil(patch):
         patch.setattr(their_kernels.fused_moe, "invoke_fused_moe_triton_kernel", fail)
 
     lines, theirs, _ = run("qwen3_moe", faster_at={8, 16}, patch=spoil)
     assert set(theirs) == {"linear"}
-    assert "hotgemm keeps experts with 256 inputs, since vLLM's kernel cannot run it: not compiled" in lines
+    assert "hotgemm keeps experts with 256 inputs, since vLLM's kernel cannot run it: OSError('not built')" in lines
 
 
 class TestLaterStarts:

@@ -23,13 +23,13 @@ def serve(gpu, tmp_path):
         pytest.skip("the plugin takes layers only on Hopper")
 
     def start(switch, options):
-        variables = {"HOTGEMM_VLLM": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(tmp_path)}
+        variables = {"HOTGEMM_VLLM": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         variables["PYTHONPATH"] = os.pathsep.join(sys.path)  # pytest has added the folders of the tests' helpers
         command = [sys.executable, Path(__file__).with_name("vllm_engine.py"), tmp_path, tmp_path / switch, *options]
         with (tmp_path / f"{switch}.log").open("w") as log:
             return subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
 
-    def run(family, name, switches="1", options=(), **changes):
+    def run(family, name, switches="1", options=(), is_cached=False, **changes):
         exact = checkpoints.write(tmp_path, family, name, **changes)
         engines = [start(switch, options) for switch in switches]
         results = []
@@ -41,7 +41,7 @@ def serve(gpu, tmp_path):
             results.append(torch.load(tmp_path / switch) | {"log": log})
 
         ours = results[0]
-        assert (ours["folded_norms"] > 0) == ("eager" not in options)
+        assert (ours["folded_norms"] > 0) == ("eager" not in options and not is_cached)
         expected = checkpoints.log_probabilities(exact, checkpoints.TOKENS + ours["tokens"][:-1])
         prefill, decode = expected.tensor_split([len(ours["prefill"])])
         assert checkpoints.distance(ours["prefill"], prefill) < checkpoints.tolerance(name)
@@ -88,8 +88,15 @@ def test_vllms_kernels_on_our_weights(serve, family, name, options):
     assert ("experts" in left) == (family != "llama")
 
 
+def test_a_second_start_keeps_the_choices_and_the_bits(serve):
+    (first,) = serve("qwen3_moe", "fp8", options=["vllm_wins"])
+    (second,) = serve("qwen3_moe", "fp8", is_cached=True)
+    assert first["log"].count("hotgemm leaves") == second["log"].count("hotgemm leaves")
+    assert torch.equal(first["decode"], second["decode"])
+
+
 def test_a_quantized_router(serve):
-    serve("qwen3_moe", "fp8_block", quantized_routers=True)
+    serve("qwen3_moe", "fp8_block", quantized_routers=True, num_experts=16)  # the fewest that CUTLASS takes
 
 
 @pytest.mark.parametrize("option", ["eager", "sleep"])

@@ -94,9 +94,8 @@ def test_the_graph_pass_leaves_only_attention_between_the_products(load, family,
 
 
 @pytest.mark.parametrize("family", ["llama", "olmoe", "qwen3_moe"])
-def test_the_graph_pass_in_vllms_own_compiler(load, family, tmp_path, monkeypatch):
+def test_the_graph_pass_in_vllms_own_compiler(load, family, monkeypatch):
     monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))  # a cached graph would skip the pass
     torch.compiler.reset()
     counters.clear()
     settings = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE", "compile_sizes": []}

@@ -25,6 +25,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass, enable_fake_mode
 from vllm.config import CompilationMode
 
 from ... import _activations
+from ..._ops import capi
 from ..._ops.binding import OPERATORS
 from . import autotune, runner  # noqa: F401 (runner defines hotgemm_vllm::route)
 
@@ -56,9 +57,9 @@ class FusionPass(InductorPass):  # type: ignore[misc]
         graph.lint()
 
     def uuid(self) -> str:
-        return str(
-            self.hash_source(inspect.getsource(sys.modules[__name__]), self.before.uuid() if self.before else "")
-        )
+        """Inductor has a cache of its own, whose key knows this pass only by this."""
+        source, version = inspect.getsource(sys.modules[__name__]), capi.build_info()["version"]
+        return str(self.hash_source(source, version, self.before.uuid() if self.before else ""))
 
 
 def install(compilation_config: Any) -> None:

@@ -22,6 +22,7 @@ PER_TOKEN = ("x", "ids", "weights", "residual")
 _MARGIN = 1.03  # two timings of one kernel differ by less
 _TOLERANCE = 0.1  # each side rounds x to 8 bits in its own way
 _MOST_COPIES = 12
+_ROUNDS = (3, 7, 11)  # a win is timed again and for longer, since another process on the GPU can fake one
 
 
 class Entry(NamedTuple):
@@ -39,7 +40,7 @@ def their_ranges(entry: Entry, most_tokens: int) -> list[tuple[int, int]]:
         with _disable_current_modes(), torch.no_grad(), _unseen_by_memory_profile():
             wins = {tokens: _is_theirs_faster(entry, _sample(entry, tokens)) for tokens in counts}
     except Exception as error:  # a build of vLLM may lack a kernel, or refuse a size
-        logger.info("hotgemm keeps %s, since vLLM's kernel cannot run it: %s", name_in_the_log(entry.arguments), error)
+        logger.info("hotgemm keeps %s, since vLLM's kernel cannot run it: %r", name_in_the_log(entry.arguments), error)
         return []
     runs = [list(run) for won, run in itertools.groupby(counts, wins.get) if won]
     return [(run[0], run[-1]) for run in runs]
@@ -91,8 +92,8 @@ def _is_theirs_faster(entry: Entry, sample: Arguments) -> bool:
     theirs = functools.partial(call, getattr(their_kernels, entry.operator._opname))
     ours = functools.partial(call, entry.operator)
     copies = min(len(entry.layers), _MOST_COPIES)
-    for _ in range(2):  # other work on the GPU can spoil one timing
-        times = timing.chain({"theirs": theirs, "ours": ours}, copies, rounds=3, captured=entry.has_cuda_graphs)
+    for rounds in _ROUNDS:
+        times = timing.chain({"theirs": theirs, "ours": ours}, copies, rounds=rounds, captured=entry.has_cuda_graphs)
         torch.cuda.empty_cache()  # the graphs hold their memory until then
         if times["theirs"] * _MARGIN >= times["ours"]:
             return False
