@@ -36,12 +36,13 @@ class Entry(NamedTuple):
 def their_ranges(entry: Entry, most_tokens: int) -> list[tuple[int, int]]:
     """Times the powers of two. The numbers between two of them go to vLLM if it wins at both."""
     counts = sorted({most_tokens, *(2**power for power in range(most_tokens.bit_length()))})
-    try:
-        with _disable_current_modes(), torch.no_grad(), _unseen_by_memory_profile():
+    with _disable_current_modes(), torch.no_grad(), _unseen_by_memory_profile():
+        try:
             wins = {tokens: _is_theirs_faster(entry, _sample(entry, tokens)) for tokens in counts}
-    except Exception as error:  # a build of vLLM may lack a kernel, or refuse a size
-        logger.info("hotgemm keeps %s, since vLLM's kernel cannot run it: %r", name_in_the_log(entry.arguments), error)
-        return []
+        except Exception as error:  # a build of vLLM may lack a kernel, or refuse a size
+            product = name_in_the_log(entry.arguments)
+            logger.info("hotgemm keeps %s, since vLLM's kernel cannot run it: %r", product, error)
+            return []
     runs = [list(run) for won, run in itertools.groupby(counts, wins.get) if won]
     return [(run[0], run[-1]) for run in runs]
 
