@@ -35,7 +35,7 @@ def start(patch, folder, name, faster_at, speed_up=2, is_compiled=True, **argume
         calls.clear()
         found = worker.log_probabilities(body)
     assert checkpoints.distance(found, torch.load(folder / "exact.pt")) < checkpoints.tolerance(name)
-    return Run(lines, [kernel for kernel, _ in calls], timings)
+    return Run(lines, calls, timings)
 
 
 def write(folder, family, name="bf16"):
@@ -60,7 +60,7 @@ def test_tokens_between_two_of_vllms_wins_go_to_vllm(run, family, linear, expert
     assert (theirs.count("linear"), theirs.count("experts")) == (linear, experts)
     assert all(line.endswith("to vLLM's faster kernel at 1, 8 to 16 tokens.") for line in lines[:-1])
     assert lines[-1].endswith("at 1, 8 tokens.")  # the head's first call has 12
-    assert timings[0][0] >= 2  # every layer of the model takes its turn
+    assert all(copies >= 2 for copies, _ in timings[:-9])  # every layer takes its turn; the last nine are the head's
 
 
 def test_a_router_with_an_fp32_result_goes_back(run):

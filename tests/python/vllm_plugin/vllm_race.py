@@ -15,9 +15,8 @@ def _swiglu(out, y, limit=torch.inf, alpha=1, offset=0):
 def _product(rows, stack, y, _row_scales, _scales, weights, ids, *, mul_routed_weight, top_k, B_bias, **_):  # noqa: N803
     rows = rows.repeat_interleave(top_k, 0).view(*ids.shape, -1)
     sums = torch.einsum("tsk,tsnk->tsn", rows, stack[ids]) + (0 if B_bias is None else B_bias[ids])
-    y.copy_(sums * weights[..., None] if mul_routed_weight else sums)[ids < 0] = (
-        torch.nan
-    )  # vLLM's writes nothing there
+    y.copy_(sums * weights[..., None] if mul_routed_weight else sums)
+    y[ids < 0] = torch.nan  # vLLM's kernel writes nothing there
 
 
 def _sum(slots, y, ids):
@@ -25,11 +24,11 @@ def _sum(slots, y, ids):
 
 
 def stand_in(patch):
-    """Returns a list that gets each call of vLLM's kernels, as the operator's name and its tokens."""
+    """Returns a list that gets the operator's name for each call of vLLM's kernels."""
     from hotgemm._integrations.vllm import autotune, choices, their_kernels
 
     def spy(kernel):
-        return lambda x, *rest: calls.append((kernel.__name__, x.numel() // x.shape[-1])) or kernel(x, *rest)
+        return lambda *arguments: calls.append(kernel.__name__) or kernel(*arguments)
 
     calls, mm = [], torch.mm
     patch.setattr(autotune, "_offers", {})  # earlier tests' models may still be alive

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,8 @@ class Offer:
     weights_of: Callable[[Any], Arguments]  # from the layer, as the operator takes them
     is_replicated: bool = False  # on all tensor-parallel ranks, whose results must then agree to the bit
     remote_experts: int = 0
-    signature: str = ""  # of the weights
-    uncompiled: choices.Ranges | None = None
+    signature: str = ""  # of the weights, kept because every product is compared with every layer
+    ranges: race.Ranges | None = None  # for calls outside the compiled graph, from the first one on
 
 
 _WEIGHTS = ("weight", "packed", "n", "k", "kind", "gate_up", "gate_up_packing", "down", "down_packing")
@@ -45,8 +45,8 @@ def _define_either(ours: Any) -> Any:
 
     def either(key: str, x: Tensor, *rest: Any) -> Tensor:
         if (ranges := choices.known.get(key)) is None:  # the graph is from the cache, or its layer is replicated
-            given = dict(zip(_defaults(ours), (x, *rest), strict=False))
-            ranges = _choose(ours, _arguments(ours, given), _tokens(x), key)
+            problem = _problem(ours, bind(ours, (x, *rest), {}), _tokens(x))
+            ranges = [] if problem is None else choices.settle(key, problem)
         result: Tensor = (getattr(their_kernels, name) if _covers(ranges, x) else ours)(x, *rest)
         return result
 
@@ -62,59 +62,67 @@ EITHER: dict[Any, Any] = {
 }
 
 
-def offer(layer: nn.Module, terms: Offer) -> None:
-    terms.signature = _signature(terms.weights_of(layer))
-    _offers.setdefault(layer, terms)  # new weights keep the choice for the old ones
+def offer(layer: nn.Module, offered: Offer) -> None:
+    offered.signature = _signature(offered.weights_of(layer))
+    _offers.setdefault(layer, offered)  # new weights keep the choice for the old ones
+
+
+def bind(operator: Any, positional: Sequence[Any], named: Mapping[str, Any]) -> Arguments:
+    """All of a call's arguments by name, in the order of the operator's schema."""
+    defaults = _defaults(operator)
+    given = {**dict(zip(defaults, positional, strict=False)), **named}
+    return {name: given.get(name, default) for name, default in defaults.items()}
 
 
 def key_for_graph(operator: Any, arguments: Arguments, most_tokens: int) -> str | None:
     """The first argument of `EITHER[operator]`, or None if all tokens are ours. `arguments` has fake tensors."""
-    if not (offers := _offers_for(arguments)):
+    if (problem := _problem(operator, arguments, most_tokens)) is None:
         return None
-    key = _key(arguments, most_tokens, offers)
-    # Another rank may have its graph from the cache, so a replicated layer can only be settled when it runs.
-    is_replicated = any(each.is_replicated for each in offers.values())
-    return key if is_replicated or _choose(operator, arguments, most_tokens, key) else None
+    key = _key(problem)
+    # Another rank may have its graph from the cache, so a replicated layer's choice is made only when it runs.
+    return key if problem.is_replicated or choices.settle(key, problem) else None
 
 
 def their_result(layer: nn.Module, **given: Any) -> Tensor | None:
     """For a call outside the compiled graph, from the operator's arguments but the weights. None if it is ours."""
-    if torch.compiler.is_compiling() or (terms := _offers.get(layer)) is None:
+    if torch.compiler.is_compiling() or (offered := _offers.get(layer)) is None:
         return None
-    if terms.uncompiled is None:
-        arguments = _arguments(terms.operator, given | terms.weights_of(layer))
+    x, operator = given["x"], offered.operator
+    if offered.ranges is None:
+        arguments = bind(operator, (), given | offered.weights_of(layer))
         is_starting = get_current_vllm_config_or_none() is not None  # a request must not wait for timings
-        terms.uncompiled = _choose(terms.operator, arguments, _tokens(given["x"])) if is_starting else []
-    if not _covers(terms.uncompiled, given["x"]):
+        problem = _problem(operator, arguments, _tokens(x)) if is_starting else None
+        offered.ranges = [] if problem is None else choices.settle(_key(problem), problem)
+    if not _covers(offered.ranges, x):
         return None
-    kernel = getattr(their_kernels, terms.operator._opname)
-    result: Tensor = kernel(*_arguments(terms.operator, given | terms.weights_of(layer)).values())
+    kernel = getattr(their_kernels, operator._opname)
+    result: Tensor = kernel(*bind(operator, (), given | offered.weights_of(layer)).values())
     return result
 
 
-def _choose(operator: Any, arguments: Arguments, most_tokens: int, key: str | None = None) -> choices.Ranges:
-    if not (offers := _offers_for(arguments)):
-        return []
-    layers = [terms.weights_of(layer) for layer, terms in offers.items()]
-    entry = race.Entry(operator, arguments, layers, _remote_experts(offers), _has_cuda_graphs())
-    return choices.settle(
-        key or _key(arguments, most_tokens, offers),
-        race.name_in_the_log(arguments),
-        lambda: race.their_ranges(entry, most_tokens),
+def _problem(operator: Any, arguments: Arguments, most_tokens: int) -> race.Problem | None:
+    """This call on all layers with weights like its own. None if vLLM cannot take it."""
+    if not their_kernels.can_compute(arguments):
+        return None
+    signature = _signature({name: value for name, value in arguments.items() if name in _WEIGHTS})
+    offers = {layer: offered for layer, offered in _offers.items() if offered.signature == signature}
+    if not offers:
+        return None
+    config = get_current_vllm_config_or_none()
+    return race.Problem(
+        operator,
+        arguments,
+        most_tokens,
+        layers=[offered.weights_of(layer) for layer, offered in offers.items()],
+        remote_experts=max(each.remote_experts for each in offers.values()),
         is_replicated=any(each.is_replicated for each in offers.values()),
+        has_cuda_graphs=config is None or config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE,
     )
 
 
-def _offers_for(arguments: Arguments) -> dict[nn.Module, Offer]:
-    """The layers with weights like this call's."""
-    if not their_kernels.can_compute(arguments):
-        return {}
-    signature = _signature({name: value for name, value in arguments.items() if name in _WEIGHTS})
-    return {layer: terms for layer, terms in _offers.items() if terms.signature == signature}
-
-
-def _key(arguments: Arguments, most_tokens: int, offers: dict[nn.Module, Offer]) -> str:
-    return choices.key(_signature(arguments), most_tokens, _remote_experts(offers), _has_cuda_graphs())
+def _key(problem: race.Problem) -> str:
+    signature = _signature(problem.arguments)
+    return choices.digest(signature, problem.most_tokens, problem.remote_experts, problem.has_cuda_graphs)
 
 
 def _signature(arguments: Arguments) -> str:
@@ -128,19 +136,6 @@ def _signature(arguments: Arguments) -> str:
     return str({name: one(name, value) for name, value in arguments.items()})
 
 
-def _remote_experts(offers: dict[nn.Module, Offer]) -> int:
-    return max(each.remote_experts for each in offers.values())
-
-
-def _has_cuda_graphs() -> bool:
-    config = get_current_vllm_config_or_none()
-    return config is None or config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-
-
-def _arguments(operator: Any, given: Arguments) -> Arguments:
-    return {name: given.get(name, default) for name, default in _defaults(operator).items()}
-
-
 @functools.cache
 def _defaults(operator: Any) -> Arguments:
     return {each.name: each.default_value for each in operator._schema.arguments}
@@ -150,5 +145,5 @@ def _tokens(x: Tensor) -> int:
     return x.numel() // x.shape[-1]
 
 
-def _covers(ranges: choices.Ranges, x: Tensor) -> bool:
+def _covers(ranges: race.Ranges, x: Tensor) -> bool:
     return bool(ranges) and any(first <= _tokens(x) <= last for first, last in ranges)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,40 +15,41 @@ from vllm.platforms import current_platform
 from vllm.utils.file_utils import atomic_writer
 
 from ..._ops import capi
-from . import logger
-
-Ranges = list[tuple[int, int]]
-"""The first and the last of each range of tokens that is left to vLLM."""
+from . import logger, race
+from .race import Ranges
 
 known: dict[str, Ranges] = {}
 
 
-def key(*factors: object) -> str:
+def digest(*factors: object) -> str:
     return hashlib.sha256(repr(factors).encode()).hexdigest()[:16]
 
 
-def settle(key: str, product: str, measure: Callable[[], Ranges], *, is_replicated: bool) -> Ranges:
+def settle(key: str, problem: race.Problem) -> Ranges:
+    """The choice from memory, from the cache, or else from new timings."""
     if key in known:
         return known[key]
     path = _path(key)
     stored = _read(path)
-    ranges = measure() if stored is None else stored
-    if is_replicated:
-        # The first rank's choice stands. Unlike a broadcast, this waits for no other.
+    ranges = race.their_ranges(problem) if stored is None else stored
+    if problem.is_replicated:
+        # Whichever rank gets here first decides. Unlike a broadcast, this waits for no other rank.
         store = get_tp_group().cpu_group.get_group_store()
         ranges = _parse(store.compare_set(f"hotgemm/{key}", "", json.dumps(ranges)))
     if ranges != stored:
         _write(path, ranges)
     if ranges:
         spans = ", ".join(f"{first} to {last}" if first < last else str(first) for first, last in ranges)
-        logger.info("hotgemm leaves %s to vLLM's faster kernel at %s tokens.", product, spans)
+        logger.info("hotgemm leaves %s to vLLM's faster kernel at %s tokens.", problem.name, spans)
     known[key] = ranges
     return ranges
 
 
-def _path(name: str) -> Path:
-    setting = key(current_platform.get_device_name(), capi.build_info()["version"], vllm.__version__, torch.__version__)
-    return Path(envs.VLLM_CACHE_ROOT, "torch_compile_cache", "hotgemm", setting, f"{name}.json")
+def _path(key: str) -> Path:
+    setting = digest(
+        current_platform.get_device_name(), capi.build_info()["version"], vllm.__version__, torch.__version__
+    )
+    return Path(envs.VLLM_CACHE_ROOT, "torch_compile_cache", "hotgemm", setting, f"{key}.json")
 
 
 def _parse(text: bytes) -> Ranges:

@@ -73,9 +73,7 @@ def _calls(graph: Graph, targets: Iterable[Any]) -> list[Node]:
 
 
 def _arguments(node: Node) -> dict[str, Any]:
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    given = dict(zip((each.name for each in schema), node.args, strict=False)) | node.kwargs
-    return {each.name: given.get(each.name, each.default_value) for each in schema}
+    return autotune.bind(node.target, node.args, node.kwargs)
 
 
 def _change(node: Node, **changes: Any) -> None:
