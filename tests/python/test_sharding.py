@@ -1,17 +1,13 @@
 """DTensor operands and expert parallelism on two gloo ranks, whose local products run on the twin."""
 
-import os
-
-import pytest
 import torch
 import torch.distributed as dist
 from expert_layer import exact, extras, operands
+from ranks import RANKS, on_each_rank
 from support import assert_same, error, whole
 
 import hotgemm
-from hotgemm import _options, _routing
-
-RANKS = 2
+from hotgemm import _options
 
 
 def check_linear(shard, Shard, Replicate, Partial):  # noqa: N803
@@ -91,20 +87,13 @@ def check_expert_parallelism(rank):
 def run_rank(rank, store):
     from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
-    torch.ops.load_library(os.environ["HOTGEMM_TWIN_BINDING"])
-    _routing.is_on_gpu = lambda tensor: tensor.is_cpu
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
     torch.manual_seed(0)
     for check in (check_gradients_and_compiled_code, check_linear, check_matmul):
         check(lambda tensor, placement: distribute_tensor(tensor, mesh, [placement]), Shard, Replicate, Partial)
     check_expert_parallelism(rank)
-    dist.barrier()
-    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
-def test_two_ranks_give_the_values_of_one(tmp_path, monkeypatch):
-    if not os.environ.get("HOTGEMM_TWIN_BINDING"):
-        pytest.skip("needs the CPU twin named by HOTGEMM_TWIN_BINDING")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=RANKS)
+def test_two_ranks_give_the_values_of_one(tmp_path):
+    on_each_rank(run_rank, tmp_path / "store")

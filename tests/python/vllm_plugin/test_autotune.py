@@ -9,7 +9,8 @@ import pytest
 import torch
 import vllm_checkpoints as checkpoints
 import vllm_race
-from vllm_worker import Worker, log, use_twin
+from ranks import on_each_rank
+from vllm_worker import Worker, log
 
 import hotgemm
 
@@ -170,7 +171,6 @@ def test_a_cache_that_cannot_be_written_stops_nothing(run, tmp_path):
 
 def run_rank(rank, folder):
     """vLLM wins on the first rank alone."""
-    use_twin()
     os.environ["VLLM_CACHE_ROOT"] = str(folder / f"cache{rank}")  # as on two machines
     settings = {"rank": rank, "tensor_parallel_size": 2, "enable_expert_parallel": True}
     theirs = start(lambda _: None, folder, "bf16", () if rank else {8, TOKENS, 16}, **settings).theirs
@@ -181,7 +181,7 @@ def test_each_rank_chooses_for_its_shards_and_experts_but_all_agree_on_a_router(
     if hopper != "cpu":
         pytest.skip("two ranks run on the twin")
     write(tmp_path, "qwen3_moe")
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), 2)
+    on_each_rank(run_rank, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert second in ([], ["linear"] * 2)  # whichever rank settled the routers
     assert (first.count("linear"), first.count("experts")) == (5 + len(second), 2)

@@ -7,9 +7,10 @@ import pytest
 import torch
 import vllm_checkpoints as checkpoints
 import vllm_race
+from ranks import on_each_rank
 from support import Operators, error
 from torch._dynamo.utils import counters
-from vllm_worker import Worker, use_twin
+from vllm_worker import Worker
 
 import hotgemm
 
@@ -300,7 +301,6 @@ SHARDED = [
 
 
 def run_rank(rank, folder, expected):
-    use_twin()
     vllm_race.script(pytest.MonkeyPatch())
     for index, (_, name, by_expert) in enumerate(SHARDED):
         worker = Worker(folder / str(index), rank, tensor_parallel_size=2, enable_expert_parallel=by_expert)
@@ -314,4 +314,4 @@ def test_tensor_parallel_shards_and_expert_maps_on_two_ranks(hopper, tmp_path):
     if hopper != "cpu":
         pytest.skip("two ranks run on the twin")
     models = [checkpoints.write(tmp_path / str(index), *case[:2]) for index, case in enumerate(SHARDED)]
-    torch.multiprocessing.spawn(run_rank, (tmp_path, [checkpoints.log_probabilities(each) for each in models]), 2)
+    on_each_rank(run_rank, tmp_path, [checkpoints.log_probabilities(each) for each in models])

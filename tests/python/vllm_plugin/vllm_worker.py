@@ -11,9 +11,7 @@ import vllm_platform  # noqa: F401
 from torch import nn
 from vllm_checkpoints import TOKENS, register_model
 
-from hotgemm import _routing
 from hotgemm._integrations import vllm as plugin
-from hotgemm._models import devices
 
 
 class Attention(nn.Module):
@@ -91,12 +89,6 @@ class Worker:
         graphs = []
         torch.compiler.reset()
         return torch.compile(function, backend=backend, fullgraph=True), graphs
-
-
-def use_twin():
-    """For a process that pytest's fixtures do not reach."""
-    torch.ops.load_library(os.environ["HOTGEMM_TWIN_BINDING"])
-    _routing.is_on_gpu = devices.is_on_hopper = lambda tensor: tensor.is_cpu
 
 
 @contextlib.contextmanager
