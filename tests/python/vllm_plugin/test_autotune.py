@@ -92,6 +92,11 @@ def test_without_cuda_graphs_the_hosts_time_counts(run):
     assert {captured for _, captured in timings} == {False}
 
 
+def test_a_model_that_vllm_never_compiles_goes_back_too(run):
+    theirs = run("qwen3_5_moe_text", faster_at={8, TOKENS}, is_compiled=False).theirs
+    assert (theirs.count("linear"), theirs.count("experts")) == (14, 2)
+
+
 def test_a_layer_that_first_runs_for_a_request_is_not_timed(hopper, tmp_path, monkeypatch):
     timings = vllm_race.script(monkeypatch, {8, TOKENS})
     write(tmp_path, "llama")

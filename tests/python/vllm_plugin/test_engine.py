@@ -41,7 +41,8 @@ def serve(gpu, tmp_path):
             results.append(torch.load(tmp_path / switch) | {"log": log})
 
         ours = results[0]
-        assert (ours["folded_norms"] > 0) == ("eager" not in options and not is_cached)
+        is_compiled = "eager" not in options and not family.startswith("qwen3_5")
+        assert (ours["folded_norms"] > 0) == (is_compiled and not is_cached)
         expected = checkpoints.log_probabilities(exact, checkpoints.TOKENS + ours["tokens"][:-1])
         prefill, decode = expected.tensor_split([len(ours["prefill"])])
         assert checkpoints.distance(ours["prefill"], prefill) < checkpoints.tolerance(name)
@@ -58,6 +59,8 @@ def serve(gpu, tmp_path):
         *((family, "gptq") for family in ("mistral", "qwen2", "olmoe")),
         *((family, "bf16") for family in ("phi3", "gemma2", "exaone_moe")),
         ("gpt_oss", "mxfp4"),
+        *(("qwen3_5_moe_text", name) for name in ("bf16", "gptq", "fp8_block", "fp8_static")),
+        *(("qwen3_5_text", name) for name in ("bf16", "fp8")),
     ],
 )
 def test_log_probabilities_with_and_without_the_plugin(serve, family, name):
@@ -76,6 +79,7 @@ def test_experts_that_vllm_pads(serve):
     [
         *((family, name, []) for family in ("llama", "qwen3_moe") for name in ("bf16", "int8", "fp8", "fp8_block")),
         ("gpt_oss", "bf16", []),
+        ("qwen3_5_moe_text", "fp8_block", []),
         ("qwen3_moe", "fp8", ["eager"]),
         ("qwen3_moe", "bf16", ["sleep"]),
     ],

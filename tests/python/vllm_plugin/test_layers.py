@@ -40,7 +40,8 @@ def assert_right(found, exact, name):
 @pytest.mark.parametrize(
     ("family", "name"),
     [
-        *(("qwen3_moe", name) for name in checkpoints.FORMATS),
+        *((family, name) for name in checkpoints.FORMATS for family in ("qwen3_moe", "qwen3_5_moe_text")),
+        *(("qwen3_5_text", name) for name in ("bf16", "awq", "fp8_block")),
         *(("llama", name) for name in ("gptq", "fp8_static", "nvfp4")),
         ("mistral", "gptq"),
         ("qwen2", "awq"),
@@ -242,6 +243,12 @@ class TestWhatIsLeft:
         assert (worker.log, operators.flags) == ([line], [])
         assert_right(found, worker.exact, "bf16")
 
+    def test_a_model_with_kernels_of_its_own(self, load, monkeypatch):
+        from vllm.model_executor.layers.layernorm import RMSNorm
+
+        monkeypatch.setattr(RMSNorm, "__module__", "vllm.models.deepseek_v4.nvidia.model")
+        assert load("qwen3_moe", "bf16").log[0].startswith("hotgemm takes nothing: this model has kernels of its own")
+
     def test_under_batch_invariance(self, load, monkeypatch):
         monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
         assert load("llama", "bf16").log[0].startswith("hotgemm takes nothing: VLLM_BATCH_INVARIANT")
@@ -297,6 +304,8 @@ SHARDED = [
     ("olmoe", "gptq", True),
     ("qwen2_moe", "bf16", False),
     ("gpt_oss", "mxfp4", False),
+    ("qwen3_5_moe_text", "gptq", False),
+    ("qwen3_5_moe_text", "fp8_block", True),
 ]
 
 

@@ -26,6 +26,11 @@ _COMMON = {
     "eos_token_id": 2,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 FAMILIES = {
     # vLLM runs these through transformers' code, with its own layers inside.
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -48,9 +53,13 @@ FAMILIES = {
         "layer_types": ["sliding_attention"] * 2,
     },
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "hidden_size": 288, "intermediate_size": 96},
+    # It never compiles these, which call Triton kernels between their products.
+    "qwen3_5_text": _HYBRID | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 256},
 }
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_UNQUANTIZED = ["lm_head", r"re:.*\.gate$"]
+_UNQUANTIZED = r".*\.(gate|in_proj_[ab])$"
+_IGNORE_LISTS = {"fp8": "ignored_layers", "modelopt": "ignore", "awq": "modules_to_not_convert"}  # these take names
 
 
 def _scales(k, spread, *shape):
@@ -92,7 +101,7 @@ def _awq():
 
 def _compressed(stored_as, weights, activations=None):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
-    common = {"quant_method": "compressed-tensors", "format": stored_as, "ignore": _UNQUANTIZED}
+    common = {"quant_method": "compressed-tensors", "format": stored_as, "ignore": ["lm_head", f"re:{_UNQUANTIZED}"]}
     return {**common, "config_groups": {"group_0": group}}
 
 
@@ -153,7 +162,7 @@ def _fp4_weights(size, strategy):
 
 
 def _modelopt(algorithm):
-    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head", "*.gate"], "group_size": 16}
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": 16}
 
 
 _E4M3 = torch.float8_e4m3fn
@@ -188,7 +197,7 @@ def write(folder, family, name, seed=0, quantized_routers=False, **changes):
     config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
     settings, matrix = FORMATS[name]
-    stored, endings = {}, ("_proj.weight", *[".gate.weight"] * quantized_routers)
+    stored, endings = {}, ("_proj.weight", "_proj_qkv.weight", "_proj_z.weight", *[".gate.weight"] * quantized_routers)
     for key, tensor in model.state_dict().items():
         if tensor.dim() == 1 or key.endswith("bias"):
             tensor.add_(torch.rand_like(tensor) - 0.5)
@@ -207,8 +216,9 @@ def write(folder, family, name, seed=0, quantized_routers=False, **changes):
 
     if family == "gpt_oss" and settings:
         settings = {"quant_method": "mxfp4"}
-    elif settings and settings["quant_method"] == "fp8" and not quantized_routers:
-        settings = settings | {"ignored_layers": [key.removesuffix(".weight") for key in stored if ".gate." in key]}
+    elif settings and (ignore := _IGNORE_LISTS.get(settings["quant_method"])) and not quantized_routers:
+        layers = sorted({key.rpartition(".")[0] for key in stored})
+        settings = settings | {ignore: ["lm_head", *filter(re.compile(_UNQUANTIZED).match, layers)]}
     folder.mkdir(exist_ok=True)
     described = json.loads(config.to_json_string()) | {"architectures": [type(model).__name__], "dtype": "bfloat16"}
     (folder / "config.json").write_text(json.dumps(described | ({"quantization_config": settings} if settings else {})))

@@ -43,7 +43,14 @@ class TwinPlatform(platforms.Platform):
 if not torch.cuda.is_available():
     platforms.current_platform = TwinPlatform()
     os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
-    sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
+    # Importing these needs a GPU or torchvision.
+    for name in (
+        "vllm.vllm_flash_attn",
+        "vllm.model_executor.layers.mamba.ops.ssd_combined",
+        "transformers.models.qwen2_vl.image_processing_qwen2_vl",
+        "transformers.models.qwen3_vl.video_processing_qwen3_vl",
+    ):
+        sys.modules[name] = mock.MagicMock()
     # The layers and the compiler's passes look these up when they are built. The tests call none of them.
     for name in (
         "dynamic_per_token_scaled_fp8_quant",

@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 import vllm_platform  # noqa: F401
+import vllm_qwen3_5
 from torch import nn
 from vllm_checkpoints import TOKENS, register_model
 
@@ -41,6 +42,8 @@ class Worker:
         register_model(folder)
         settings = {"skip_tokenizer_init": True, "compilation_config": {"mode": 0, "custom_ops": ["none"]}}
         self.config = EngineArgs(str(folder), **settings | arguments).create_engine_config()
+        if self.config.model_config.architecture.startswith("Qwen3_5"):
+            vllm_qwen3_5.stand_in()
         ranks = self.config.parallel_config.world_size
         with set_current_vllm_config(self.config), our_attention(), log() as self.log:
             distributed.init_distributed_environment(ranks, rank, f"file://{folder}/ranks", rank, "gloo")
@@ -48,8 +51,8 @@ class Worker:
             distributed.initialize_model_parallel(ranks, 1, backend="gloo")
             self.model = get_model(vllm_config=self.config)
         for each in self.model.modules():
-            if hasattr(each, "use_fused_embedding"):
-                each.use_fused_embedding = False  # that kernel needs a GPU
+            for switch in vars(each).keys() & {"use_fused_embedding", "use_fused_qk_norm_rope_gate"}:
+                setattr(each, switch, False)  # those kernels need a GPU
 
     @torch.inference_mode()
     def log_probabilities(self, body=None):

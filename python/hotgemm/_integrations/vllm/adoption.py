@@ -19,6 +19,9 @@ from ..._models import devices
 from . import experts, linear, runner, variables
 from .layouts import NotTakenError
 
+# Models under vllm.models have kernels of their own. These reach a layer's weight only through its method.
+_PLAIN_MODELS = ("vllm.models.qwen3_5.",)
+
 
 class _FinishWrites(nn.Module):
     """vLLM calls this hook after each load and each update. `constant_weight` asks for the wait."""
@@ -64,8 +67,9 @@ def _why_nothing(model: nn.Module, config: Any) -> str | None:
         return "LoRA is enabled"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         return "weights are offloaded"
-    if any(type(module).__module__.startswith("vllm.models.") for module in model.modules()):
-        return "this model has kernels of its own, which read its weights"
+    sources = {type(module).__module__ for module in model.modules()}
+    if any(source.startswith("vllm.models.") and not source.startswith(_PLAIN_MODELS) for source in sources):
+        return "this model has kernels of its own, which may read its weights"
     return None
 
 
@@ -82,8 +86,13 @@ def _layers(model: nn.Module, config: Any) -> Iterator[tuple[str, nn.Module]]:
     is_tied = not has_head and getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
     for name, module in model.named_modules():
         is_head = is_tied and isinstance(module, VocabParallelEmbedding) and name.endswith("embed_tokens")
-        if is_head or isinstance(module, (LinearBase, ParallelLMHead, RoutedExperts)):
+        if is_head or (isinstance(module, (LinearBase, ParallelLMHead, RoutedExperts)) and not _is_convolution(module)):
             yield name, module
+
+
+def _is_convolution(layer: Any) -> bool:
+    """Mamba and gated delta nets keep their filters in a linear layer, which they never call."""
+    return isinstance(layer, LinearBase) and linear.is_unquantized(layer) and layer.weight.dim() != 2
 
 
 def _take(name: str, layer: nn.Module, config: Any, why_not_repacked: str | None) -> str:

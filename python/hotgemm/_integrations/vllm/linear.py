@@ -92,8 +92,6 @@ def take(name: str, layer: Any, why_not_repacked: str | None) -> str:
     method = copy.copy(layer.quant_method)  # a head may share its embedding's
     if is_unquantized(layer):
         methods.check_placement(layer.weight, layer.weight.dtype)
-        if layer.weight.dim() != 2:
-            raise NotTakenError("used as a convolution")
         if getattr(layer, "out_dtype", None) not in (None, layer.weight.dtype):
             raise NotTakenError("a router with an fp32 result")
         methods.mix_in(method, _Dense)
