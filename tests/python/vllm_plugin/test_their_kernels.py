@@ -21,7 +21,6 @@ def their_kernels():
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def noise(request, gpu):
-    torch.manual_seed(0)
     return lambda *shape: torch.randn(shape, dtype=request.param, device=gpu)
 
 

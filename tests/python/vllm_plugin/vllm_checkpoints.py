@@ -58,7 +58,7 @@ FAMILIES = {
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 256},
 }
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_UNQUANTIZED = r".*\.(gate|in_proj_[ab])$"
+_UNQUANTIZED = ["lm_head", r"re:.*\.(gate|in_proj_[ab])$"]
 _IGNORE_LISTS = {"fp8": "ignored_layers", "modelopt": "ignore", "awq": "modules_to_not_convert"}  # these take names
 
 
@@ -101,7 +101,7 @@ def _awq():
 
 def _compressed(stored_as, weights, activations=None):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
-    common = {"quant_method": "compressed-tensors", "format": stored_as, "ignore": ["lm_head", f"re:{_UNQUANTIZED}"]}
+    common = {"quant_method": "compressed-tensors", "format": stored_as, "ignore": _UNQUANTIZED}
     return {**common, "config_groups": {"group_0": group}}
 
 
@@ -216,9 +216,10 @@ def write(folder, family, name, seed=0, quantized_routers=False, **changes):
 
     if family == "gpt_oss" and settings:
         settings = {"quant_method": "mxfp4"}
-    elif settings and (ignore := _IGNORE_LISTS.get(settings["quant_method"])) and not quantized_routers:
-        layers = sorted({key.rpartition(".")[0] for key in stored})
-        settings = settings | {ignore: ["lm_head", *filter(re.compile(_UNQUANTIZED).match, layers)]}
+    elif settings and (ignore := _IGNORE_LISTS.get(settings["quant_method"])):
+        dense = [key for key, tensor in stored.items() if tensor.dim() == 2 and tensor.dtype is torch.bfloat16]
+        names = {key.removesuffix(".weight") for key in dense if key.endswith(".weight")}
+        settings = settings | {ignore: sorted({"lm_head", *names})}  # a tied head is not stored
     folder.mkdir(exist_ok=True)
     described = json.loads(config.to_json_string()) | {"architectures": [type(model).__name__], "dtype": "bfloat16"}
     (folder / "config.json").write_text(json.dumps(described | ({"quantization_config": settings} if settings else {})))

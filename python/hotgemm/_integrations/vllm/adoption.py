@@ -19,7 +19,7 @@ from ..._models import devices
 from . import experts, linear, runner, variables
 from .layouts import NotTakenError
 
-# Models under vllm.models have kernels of their own. These reach a layer's weight only through its method.
+# A model under vllm.models may read any weight in its own kernels. Those listed here go through the layer's method.
 _PLAIN_MODELS = ("vllm.models.qwen3_5.",)
 
 
