@@ -106,6 +106,24 @@ def test_the_graph_pass_in_vllms_own_compiler(load, family, monkeypatch):
     assert counters["hotgemm"]["folded_norms"] == 4
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_a_model_that_vllm_never_compiles_has_no_activation_between_its_products(load, family):
+    worker = load(family, "gptq")
+    for layer in worker.model.model.layers:
+        mlp = getattr(layer.mlp, "shared_expert", layer.mlp)
+        x = torch.ones(3, 256, dtype=torch.bfloat16, device=layer.input_layernorm.weight.device)
+        with torch.inference_mode(), Operators() as operators:
+            mlp(x)
+        assert operators.names[:2] == ["hotgemm::quantized_linear"] * 2
+
+
+def test_the_graph_pass_takes_an_mlp_that_has_its_activation_already(load):
+    worker = load("qwen3_moe", "fp8", {"mlp_only_layers": [0]})
+    body, graphs = worker.compiled(worker.model.forward)
+    assert_right(worker.log_probabilities(body), worker.exact, "fp8")
+    assert Counter(str(node.target) for node in graphs[0].nodes)["vllm_ir.rms_norm.default"] == 5
+
+
 @pytest.mark.parametrize("name", ["fp8_block", "fp8_static"])
 def test_a_quantized_router_joins_the_chain(load, name):
     worker = load("qwen3_moe", name, {"quantized_routers": True})

@@ -7,6 +7,7 @@
 | layouts.py | vLLM's tensors of a quantized layer, as a plain weight |
 | methods.py, linear.py, experts.py | the `quant_method` of a layer that was taken |
 | runner.py | a layer of experts with its router, inside the compiled graph |
+| mlp.py | the activation of Qwen's MLP, with or without that graph |
 | fusion.py | the graph pass that folds norms, activations and residuals into the products |
 | autotune.py | the numbers of tokens at which a product goes back to vLLM |
 | race.py, choices.py | the timings that find them, and where their results are kept |

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
 from ..._models import devices
-from . import experts, linear, runner, variables
+from . import experts, linear, mlp, runner, variables
 from .layouts import NotTakenError
 
 # A model under vllm.models may read any weight in its own kernels. Those listed here go through the layer's method.
@@ -48,6 +48,7 @@ def adopt(model: nn.Module, config: Any, *, is_draft: bool) -> str:
         except NotTakenError as reason_left:  # noqa: PERF203
             left[str(reason_left)] += 1
     if taken:
+        mlp.take(model)
         runners = [each for each in model.modules() if isinstance(each, MoERunnerInterface)]
         if not config.aux_output_config.enable_return_routed_experts and runner.take(runners):
             variables.note_taken("runners\n")

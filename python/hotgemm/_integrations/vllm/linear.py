@@ -10,6 +10,7 @@ from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers import linear, vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe.router import gate_linear
 
+from ... import _activations
 from ..._linear import Weight
 from ..._ops import binding
 from ..._quantized.weight import QuantizedWeight
@@ -23,7 +24,11 @@ _PLAIN_MODULES = (linear.__name__, vocab_parallel_embedding.__name__, gate_linea
 _READ_BY_VLLM = ("kv_b_proj", "indexer")
 
 
-class _Dense(methods.Mixin):
+class _Method(methods.Mixin):
+    activation: _activations.Name | None = None  # one that its MLP no longer applies
+
+
+class _Dense(_Method):
     def process_weights_after_loading(self, layer: Any) -> None:
         """The weight is read where it lies."""
         offer(layer)
@@ -31,11 +36,11 @@ class _Dense(methods.Mixin):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.dtype is not layer.weight.dtype:
             theirs: Tensor = super().apply(layer, x, bias)
-            return theirs
-        return multiply(layer, x, self.flags, bias)
+            return _activations.apply(self.activation, theirs) if self.activation else theirs
+        return multiply(layer, x, self.flags, bias, self.activation)
 
 
-class _Quantized(methods.Mixin):
+class _Quantized(_Method):
     layout: Layout
     weight: QuantizedWeight
 
@@ -46,12 +51,15 @@ class _Quantized(methods.Mixin):
         offer(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return multiply(layer, x, self.flags, bias)
+        return multiply(layer, x, self.flags, bias, self.activation)
 
 
-def multiply(layer: Any, x: Tensor, flags: int, bias: Tensor | None) -> Tensor:
-    theirs = autotune.their_result(layer, x=x, flags=flags, bias=bias)
-    return binding.linear(None, x, weight_of(layer), flags, (bias,)) if theirs is None else theirs
+def multiply(
+    layer: Any, x: Tensor, flags: int, bias: Tensor | None, activation: _activations.Name | None = None
+) -> Tensor:
+    code, _ = _activations.encode(activation)
+    theirs = autotune.their_result(layer, x=x, flags=flags, bias=bias, activation=code)
+    return binding.linear(None, x, weight_of(layer), flags, (bias, None, 0.0, code)) if theirs is None else theirs
 
 
 def offer(layer: Any) -> None:
@@ -65,6 +73,10 @@ def _as_arguments(layer: Any) -> dict[str, Any]:
     if isinstance(weight := weight_of(layer), Tensor):
         return {"weight": weight}
     return dict(zip(("packed", "n", "k", "kind"), (weight._any_tensor(), *weight._for_operators), strict=True))
+
+
+def is_taken(layer: Any) -> bool:
+    return isinstance(layer.quant_method, _Method)
 
 
 def is_unquantized(layer: Any) -> bool:

@@ -18,7 +18,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from ... import _options, _route
 from ..._models import devices
 from ..._ops import binding, checks
-from . import experts, linear, methods
+from . import experts, linear
 
 _LARGEST_UNPADDED_BATCH = 2  # vLLM's smallest CUDA graphs are for 1, 2 and 4 tokens
 
@@ -53,25 +53,21 @@ def take(runners: Sequence[Any]) -> bool:
         rule = _rule(runner.router)
         assert rule is not None
         runner._forward_entry = functools.partial(_forward, runner, rule)
-        if runner.gate is not None and not _is_ours(runner.gate):  # as when its result has 32 bits
+        if runner.gate is not None and not linear.is_taken(runner.gate):  # as when its result has 32 bits
             linear.offer(runner.gate)
     return True
 
 
 def _is_known(runner: Any) -> bool:
-    gate, shared = runner.gate, runner.shared_experts
+    gate, shared = runner.gate, () if runner.shared_experts is None else runner.shared_experts.modules()
     return (
         type(runner).__name__ == "MoERunner"
         and isinstance(runner.routed_experts.quant_method, experts.Method)
         and _rule(runner.router) is not None
         and runner.shared_expert_gate is None
         and (gate is None or _is_plain_gate(gate, runner.moe_config.in_dtype))
-        and (shared is None or all(_is_ours(each) for each in shared.modules() if isinstance(each, LinearBase)))
+        and all(linear.is_taken(each) for each in shared if isinstance(each, LinearBase))
     )
-
-
-def _is_ours(layer: Any) -> bool:
-    return isinstance(layer.quant_method, methods.Mixin)
 
 
 def _is_plain_gate(gate: Any, dtype: torch.dtype) -> bool:
@@ -104,8 +100,11 @@ def _rule(router: Any) -> tuple[int, int, int, float] | None:
 def _forward(
     runner: Any, rule: tuple[int, int, int, float], x: Tensor, logits: Tensor, shared_input: Tensor | None, *_: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
-    layer, gate, router = runner.routed_experts, runner.gate, runner.router
+    layer, gate, router, shared = runner.routed_experts, runner.gate, runner.router, runner.shared_experts
     flags = layer.quant_method.flags
+    # Outside the compiled graph, the shared expert's kernels form no chain, and vLLM's second stream hides them.
+    may_overlap = shared is not None and not torch.compiler.is_compiling()
+    is_overlapped = may_overlap and shared.maybe_forward_async(shared_input)
     if gate is not None:
         result = _options.FLOAT_RESULT if getattr(gate, "out_dtype", None) is torch.float32 else 0
         logits = linear.multiply(gate, x, flags | result, gate.bias)
@@ -113,4 +112,7 @@ def _forward(
     bias = getattr(router, "e_score_correction_bias", None)
     ids, weights = route(logits, router.top_k, flags, score, router.renormalize, bias, groups, kept, scale)
     routed: Tensor = layer.quant_method.apply(layer, x, weights, ids)
-    return routed if runner.shared_experts is None else (runner.shared_experts._layer(shared_input), routed)
+    if is_overlapped:
+        shared.wait()
+        return shared.output, routed
+    return routed if shared is None else (shared._layer(shared_input), routed)
