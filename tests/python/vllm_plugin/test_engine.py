@@ -69,6 +69,16 @@ def test_log_probabilities_with_and_without_the_plugin(serve, family, name):
     assert checkpoints.distance(ours["prefill"], theirs["prefill"]) < 1.5 * checkpoints.tolerance(name)
 
 
+@pytest.mark.parametrize(("family", "name"), [("mistral", "awq"), ("qwen3_moe", "gptq"), ("qwen3_moe", "bf16")])
+def test_an_engine_in_fp16(serve, family, name):
+    serve(family, name, options=["fp16"])
+
+
+@pytest.mark.parametrize(("family", "name"), [("mistral", "bf16"), ("qwen3_moe", "gptq")])
+def test_speculative_decoding(serve, family, name):
+    serve(family, name, options=["draft"])
+
+
 def test_experts_that_vllm_pads(serve):
     """At these small sizes, vLLM's own kernels are 14% from the exact model, and so are no reference."""
     serve("gpt_oss", "mxfp4")

@@ -1,4 +1,7 @@
-"""Saves a real engine's log-probabilities: vllm_engine.py CHECKPOINT RESULT [eager] [sleep] [vllm_wins]."""
+"""Saves a real engine's log-probabilities.
+
+vllm_engine.py CHECKPOINT RESULT [eager] [sleep] [vllm_wins] [fp16] [draft]
+"""
 
 import importlib
 import os
@@ -41,8 +44,11 @@ def main(folder, result, *options):
     register_model(Path(folder))
     if "vllm_wins" in options:
         importlib.import_module("hotgemm._integrations.vllm.race")._MARGIN = 0
+    draft = {"method": "draft_model", "model": folder, "num_speculative_tokens": 2}
     llm = LLM(
         folder,
+        dtype="float16" if "fp16" in options else "auto",
+        speculative_config=draft if "draft" in options else None,
         skip_tokenizer_init=True,
         max_model_len=32,
         max_num_seqs=4,
