@@ -71,12 +71,14 @@ def test_log_probabilities_with_and_without_the_plugin(serve, family, name):
 
 @pytest.mark.parametrize(("family", "name"), [("mistral", "awq"), ("qwen3_moe", "gptq"), ("qwen3_moe", "bf16")])
 def test_an_engine_in_fp16(serve, family, name):
-    serve(family, name, options=["fp16"])
+    (ours,) = serve(family, name, options=["fp16"])
+    assert "dtype=torch.float16" in ours["log"]
 
 
 @pytest.mark.parametrize(("family", "name"), [("mistral", "bf16"), ("qwen3_moe", "gptq")])
 def test_speculative_decoding(serve, family, name):
-    serve(family, name, options=["draft"])
+    (ours,) = serve(family, name, options=["draft"])
+    assert ours["log"].count("hotgemm took 100% of the weights") == 2  # the model is its own draft
 
 
 def test_experts_that_vllm_pads(serve):

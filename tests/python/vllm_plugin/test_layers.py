@@ -121,7 +121,8 @@ def test_the_graph_pass_takes_an_mlp_that_has_its_activation_already(load):
     worker = load("qwen3_moe", "fp8", {"mlp_only_layers": [0]})
     body, graphs = worker.compiled(worker.model.forward)
     assert_right(worker.log_probabilities(body), worker.exact, "fp8")
-    assert Counter(str(node.target) for node in graphs[0].nodes)["vllm_ir.rms_norm.default"] == 5
+    calls = Counter(str(node.target) for node in graphs[0].nodes)
+    assert (calls["hotgemm.quantized_linear.default"], calls["vllm_ir.rms_norm.default"]) == (6, 5)
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "fp8_static"])

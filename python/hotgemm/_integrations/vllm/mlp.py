@@ -1,6 +1,8 @@
-"""Moves an MLP's activation into its first product where the graph pass cannot, since vLLM never compiles Qwen3.5."""
+"""Moves an MLP's activation into its first product without the graph pass, which never sees Qwen3.5."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from torch import nn
 
@@ -11,7 +13,8 @@ _KNOWN_CLASS = "vllm.model_executor.models.qwen3_moe", "Qwen3MoeMLP"
 
 
 def take(model: nn.Module) -> None:
-    for mlp in [each for each in model.modules() if (type(each).__module__, type(each).__name__) == _KNOWN_CLASS]:
+    mlps: list[Any] = [each for each in model.modules() if (type(each).__module__, type(each).__name__) == _KNOWN_CLASS]
+    for mlp in mlps:
         if linear.is_taken(mlp.gate_up_proj) and linear.is_taken(mlp.down_proj):
             mlp.gate_up_proj.quant_method.activation = "swiglu"
             mlp.act_fn = nn.Identity()

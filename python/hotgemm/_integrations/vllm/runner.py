@@ -59,14 +59,14 @@ def take(runners: Sequence[Any]) -> bool:
 
 
 def _is_known(runner: Any) -> bool:
-    gate, shared = runner.gate, () if runner.shared_experts is None else runner.shared_experts.modules()
+    gate, shared = runner.gate, runner.shared_experts
     return (
         type(runner).__name__ == "MoERunner"
         and isinstance(runner.routed_experts.quant_method, experts.Method)
         and _rule(runner.router) is not None
         and runner.shared_expert_gate is None
         and (gate is None or _is_plain_gate(gate, runner.moe_config.in_dtype))
-        and all(linear.is_taken(each) for each in shared if isinstance(each, LinearBase))
+        and (shared is None or all(linear.is_taken(each) for each in shared.modules() if isinstance(each, LinearBase)))
     )
 
 
