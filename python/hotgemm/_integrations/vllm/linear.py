@@ -25,7 +25,7 @@ _READ_BY_VLLM = ("kv_b_proj", "indexer")
 
 
 class _Method(methods.Mixin):
-    activation: _activations.Name | None = None  # one that its MLP no longer applies
+    activation: _activations.Name | None = None  # for the epilogue; mlp.py moves it here from the model
 
 
 class _Dense(_Method):
